@@ -1,0 +1,115 @@
+"""The benchmark's data sets. Each is built once, with plain Zarr defaults, and kept on disk."""
+
+import gzip
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import zarr
+from scipy import sparse
+
+DATA = Path(os.environ.get("DIMRED_BENCHMARK_DATA", Path(__file__).parent / "data"))
+FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+CHUNK_ROWS = 10_000
+
+
+def fashion_mnist() -> tuple[np.ndarray, np.ndarray]:
+    """All 70,000 images and their classes."""
+    if not FASHION_MNIST.is_dir():
+        sys.exit(
+            f"{FASHION_MNIST} is missing. Install Debian's dataset-fashion-mnist, "
+            "or set FASHION_MNIST to a folder with the four .gz files."
+        )
+
+    def read(name: str, header: int) -> np.ndarray:
+        files = [FASHION_MNIST / f"{part}-{name}-ubyte.gz" for part in ("train", "t10k")]
+        return np.concatenate(
+            [np.frombuffer(gzip.decompress(f.read_bytes()), np.uint8, offset=header) for f in files]
+        )
+
+    return read("images-idx3", 16).reshape(-1, 28, 28), read("labels-idx1", 8)
+
+
+def write_fashion(group: zarr.Group, copies: int) -> None:
+    """Copies shifted by up to two pixels, shuffled together. The first copy is not shifted."""
+    images, labels = fashion_mnist()
+    rng = np.random.default_rng(0)
+    shifts = [(0, 0), *rng.permutation([(y, x) for y in range(5) for x in range(5)]) - 2]
+    shifts = np.array(list(dict.fromkeys(map(tuple, shifts))))
+    rows = copies * len(images)
+    order = rng.permutation(rows) if copies > 1 else np.arange(rows)
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(images, ((0, 0), (2, 2), (2, 2))), (28, 28), axis=(1, 2)
+    )
+    table = group.create_array("X", shape=(rows, 784), chunks=(CHUNK_ROWS, 784), dtype="f4")
+    for start in range(0, rows, CHUNK_ROWS):
+        copy, image = np.divmod(order[start : start + CHUNK_ROWS], len(images))
+        down, right = shifts[copy % len(shifts)].T + 2
+        pixels = windows[image, down, right].reshape(-1, 784)
+        table[start : start + CHUNK_ROWS] = pixels.astype("f4") / 255
+    group.create_array("labels", data=labels[order % len(images)], chunks=(10 * CHUNK_ROWS,))
+
+
+def write_iris(group: zarr.Group) -> None:
+    from sklearn.datasets import load_iris
+
+    rows, labels = load_iris(return_X_y=True)
+    group.create_array("X", data=rows)
+    group.create_array("labels", data=labels)
+
+
+def write_factors(group: zarr.Group, rows: int, columns: int, chunk_rows: int) -> None:
+    """200 hidden factors of falling strength, plus noise."""
+    rng = np.random.default_rng(1)
+    strength = (1 / np.arange(1, 201) ** 0.5).astype("f4")
+    factors = rng.standard_normal((200, columns), dtype="f4") * strength[:, None]
+    table = group.create_array("X", shape=(rows, columns), chunks=(chunk_rows, columns), dtype="f4")
+    for start in range(0, rows, chunk_rows):
+        noise = rng.standard_normal((chunk_rows, columns), dtype="f4")
+        table[start : start + chunk_rows] = (
+            rng.standard_normal((chunk_rows, 200), dtype="f4") @ factors + noise
+        )
+
+
+def write_counts(group: zarr.Group, rows: int, columns: int, filled: float) -> None:
+    """Log counts of 60 cell types with their own gene frequencies, as AnnData stores CSR."""
+    rng = np.random.default_rng(2)
+    rates = rng.lognormal(0, 0.8, columns) * rng.lognormal(0, 0.7, (60, columns))
+    rates = (rates * filled / rates.mean()).astype("f4")
+    blocks = []
+    for _ in range(rows // 2000):
+        chance = rates[rng.integers(60, size=2000)]
+        block = sparse.csr_array(rng.random(chance.shape, dtype="f4") < chance, dtype="f4")
+        block.data = np.log1p(rng.geometric(0.5, block.nnz)).astype("f4")
+        blocks.append(block)
+    matrix = sparse.vstack(blocks, format="csr")
+    layout = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": [rows, columns]}
+    table = group.create_group("X", attributes=layout)
+    for name in ("data", "indices", "indptr"):
+        table.create_array(name, data=getattr(matrix, name), chunks=(1_000_000,))
+
+
+WORKLOADS: dict[str, Callable[[zarr.Group], None]] = {
+    "iris": write_iris,
+    "fashion": lambda group: write_fashion(group, 1),
+    "fashion-1m": lambda group: write_fashion(group, 15),
+    "fashion-10m": lambda group: write_fashion(group, 150),
+    "sparse": lambda group: write_counts(group, 1_000_000, 2_000, 0.05),
+    "wide": lambda group: write_factors(group, 2_000, 200_000, 50),
+    "square": lambda group: write_factors(group, 20_000, 20_000, 500),
+}
+
+
+def workload(name: str) -> Path:
+    """The workload's store, built if it is not there yet."""
+    path = DATA / f"{name}.zarr"
+    if not path.exists():
+        print(f"building {name}", file=sys.stderr)
+        unfinished = path.with_suffix(".building")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        WORKLOADS[name](zarr.create_group(unfinished))
+        unfinished.rename(path)
+    return path

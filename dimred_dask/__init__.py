@@ -1,0 +1,3 @@
+"""Batch dimensionality reduction for data that outgrows memory."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Starting and reaching clusters, and running tasks on them. Nothing here knows a method."""

@@ -1,0 +1,120 @@
+"""Runs Dask graphs in stages, on a cluster or on this process's threads."""
+
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+import dask
+import dask.array as da
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
+from threadpoolctl import threadpool_limits
+
+FAN_IN = 4
+Tick = Callable[[], None]
+
+
+class Progress(Protocol):
+    def stage(self, name: str, total: int) -> AbstractContextManager[Tick]: ...
+
+
+class Runner:
+    """Results stay where they were computed; only `fetch` brings one to the caller."""
+
+    def __init__(self, progress: Progress, threads: int) -> None:
+        self.progress = progress
+        self.threads = threads
+
+    def fold(
+        self, stage: str, parts: da.Array, merge: Callable[..., Any], fan_in: int = FAN_IN
+    ) -> Delayed:
+        """Merge the objects that the blocks of `parts` hold, in a tree fixed by their order."""
+        with self._stage(stage, parts.npartitions) as tick:
+            leaves = _ticking(parts, tick).to_delayed().ravel()
+            name = f"merge-{uuid.uuid4().hex}"
+            keys, tasks = [leaf.key for leaf in leaves], dict[Any, Task]()
+            while len(keys) > 1 or not tasks:
+                groups = [keys[start : start + fan_in] for start in range(0, len(keys), fan_in)]
+                keys = [(name, len(tasks) + number) for number in range(len(groups))]
+                for key, group in zip(keys, groups, strict=True):
+                    tasks[key] = Task(key, merge, *map(TaskRef, group))
+            graph = HighLevelGraph.from_collections(name, tasks, [leaves[0]])
+            return self._persist(Delayed(keys[0], graph, layer=name))
+
+    def drain(self, stage: str, parts: da.Array) -> None:
+        """Run the blocks' tasks for what they write."""
+        self.fold(stage, parts, _nothing, fan_in=64)
+
+    def keep(self, stage: str, array: da.Array) -> da.Array:
+        """Hold the blocks in the workers' memory."""
+        with self._stage(stage, array.npartitions) as tick:
+            return self._persist(_ticking(array, tick))
+
+    def call(self, function: Callable[..., Any], *arguments: Any, stage: str = "") -> Delayed:
+        """One task. Arguments that came from this runner are replaced by their values."""
+        task = deferred(function, *arguments)
+        if not stage:
+            return self._persist(task)
+        with self.progress.stage(stage, 1):
+            return self._persist(task)
+
+    def fetch(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Like `call`, for a small value that the caller needs."""
+        return self._compute(deferred(function, *arguments))
+
+    def peak_memory(self) -> int | None:
+        """The most that any worker process has held, where that is this job's alone."""
+        return None
+
+    def _persist(self, collection: Any) -> Any:
+        return collection.persist(scheduler="threads", num_workers=self.threads)
+
+    def _compute(self, task: Delayed) -> Any:
+        return task.compute(scheduler="sync")
+
+    def _stage(self, name: str, total: int) -> AbstractContextManager[Tick]:
+        """Gives what a task calls, wherever it runs, to say that its block is done."""
+        return self.progress.stage(name, total)
+
+
+@contextmanager
+def thread_runner(progress: Progress, threads: int) -> Iterator[Runner]:
+    # One BLAS thread, as on workers, so that both round alike.
+    with threadpool_limits(1):
+        yield Runner(progress, threads)
+
+
+def deferred(function: Callable[..., Any], *arguments: Any) -> Delayed:
+    """A lazy call. Unlike `dask.delayed`, it does not take plain arguments apart."""
+    key = f"{dask.utils.funcname(function).strip('_')}-{uuid.uuid4().hex}"
+    needed = [argument for argument in arguments if isinstance(argument, Delayed)]
+    values = [TaskRef(value.key) if isinstance(value, Delayed) else value for value in arguments]
+    graph = HighLevelGraph.from_collections(key, {key: Task(key, function, *values)}, needed)
+    return Delayed(key, graph)
+
+
+def map_blocks(function: Callable[..., Any], values: da.Array, *others: Any) -> da.Array:
+    """One task for each block of `values`; it may return any object.
+
+    Names are never reused, so nothing is hashed and no stale block can be served.
+    """
+    name = f"{dask.utils.funcname(function).strip('_')}-{uuid.uuid4().hex}"
+    return da.map_blocks(
+        function, values, *others, meta=values._meta, chunks=values.chunks, name=name
+    )
+
+
+def _ticking(array: da.Array, tick: Tick) -> da.Array:
+    return map_blocks(partial(_block, tick), array)
+
+
+def _block(tick: Tick, block: Any) -> Any:
+    tick()
+    return block
+
+
+def _nothing(*_: Any) -> None:
+    return None

@@ -1,0 +1,227 @@
+"""The runner for Dask's distributed workers, on a cluster that we start or one that we join."""
+
+import logging
+import os
+import resource
+import sys
+import tempfile
+import time
+import uuid
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import dask
+import distributed
+import psutil
+from dask.delayed import Delayed
+from distributed import Client, KilledWorker, LocalCluster, Nanny, Worker, as_completed, futures_of
+
+from dimred_dask.cluster.launcher import worker_launcher
+from dimred_dask.cluster.resources import Capacity
+from dimred_dask.cluster.runner import Progress, Runner, Tick
+from dimred_dask.errors import DimredError, InputError
+from dimred_dask.settings import ClusterSettings
+
+CONNECT_SECONDS = 10
+WORKER_WAIT_SECONDS = 120
+LOOPBACK = "127.0.0.1"
+LOCAL_CONFIG: dict[str, Any] = {
+    "distributed.worker.multiprocessing-method": "forkserver",
+    # The launcher sets the workers' environment; Dask would set it in ours too.
+    "distributed.nanny.pre-spawn-environ": {},
+    # The plan bounds memory. A paused worker with nothing to spill would wait for ever.
+    "distributed.worker.memory.pause": False,
+    "distributed.worker.memory.target": False,
+    "distributed.worker.memory.spill": False,
+    "distributed.worker.profile.enabled": False,
+    "distributed.worker.http.routes": [],
+    "distributed.scheduler.active-memory-manager.start": False,
+}
+
+
+class ClusterRunner(Runner):
+    def __init__(self, progress: Progress, client: Client, *, is_own: bool) -> None:
+        super().__init__(progress, 1)
+        self.client = client
+        self.is_own = is_own
+
+    def capacity(self) -> Capacity:
+        """That of the least of the workers, since a task may land on any."""
+        workers = self.client.scheduler_info(n_workers=-1)["workers"]
+        installed = self.client.run(_installed_memory)
+        shapes = [
+            (worker["nthreads"], worker["memory_limit"] or installed[address])
+            for address, worker in workers.items()
+        ]
+        threads, memory = min(shapes, key=lambda shape: shape[1] / shape[0])
+        used = sum(worker["metrics"]["memory"] for worker in workers.values())
+        least = min(memory for _, memory in shapes)
+        return Capacity(len(shapes), threads, memory, len(shapes) * least - used)
+
+    def require_visible(self, paths: Sequence[Path]) -> None:
+        """A worker that lacks the files would write to its own disk, or read fill values."""
+        for address, unseen in self.client.run(_unseen, paths).items():
+            if unseen:
+                raise InputError(
+                    f"The worker {address} cannot see {unseen[0]}. "
+                    "Workers need the input and the output at the same paths as this command."
+                )
+
+    def peak_memory(self) -> int | None:
+        return max(self.client.run(_peak_memory).values(), default=None) if self.is_own else None
+
+    def _persist(self, collection: Any) -> Any:
+        with _explained(), warnings.catch_warnings():
+            # Graphs hold no rows; one of many blocks is large all the same.
+            warnings.filterwarnings("ignore", "Sending large graph")
+            held = self.client.persist(collection)
+            for future in as_completed(futures_of(held), loop=self.client.loop):
+                if future.status in ("error", "cancelled"):
+                    future.result()
+        return held
+
+    def _compute(self, task: Delayed) -> Any:
+        with _explained():
+            return self.client.compute(task).result()
+
+    @contextmanager
+    def _stage(self, name: str, total: int) -> Iterator[Tick]:
+        topic = f"dimred-{uuid.uuid4().hex}"
+        with self.progress.stage(name, total) as tick:
+            self.client.subscribe_topic(topic, lambda _: tick())
+            yield partial(_report, topic)
+
+
+@contextmanager
+def local_runner(
+    progress: Progress, capacity: Capacity, *, dashboard: bool
+) -> Iterator[ClusterRunner]:
+    """Workers on loopback that accept only holders of a certificate made for this run."""
+    config = LOCAL_CONFIG | ({} if dashboard else {"distributed.scheduler.http.routes": []})
+    # Dask would import pandas here to preload it in a launcher that is already running.
+    distributed.utils._forkserver_preload_set = True
+    with (
+        worker_launcher(["dimred_dask.runs.job"]),
+        dask.config.set(config),
+        _quiet(),
+        tempfile.TemporaryDirectory(prefix="dimred-", ignore_cleanup_errors=True) as folder,
+        dask.config.set({"temporary-directory": folder}),
+    ):
+        cluster = LocalCluster(
+            n_workers=capacity.workers,
+            threads_per_worker=capacity.threads,
+            memory_limit=capacity.memory,
+            host=LOOPBACK,
+            security=True,
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard": dashboard, "dashboard_address": f"{LOOPBACK}:0"},
+            worker_class=_Nanny,
+            env={"RAYON_NUM_THREADS": str(capacity.threads)},
+            silence_logs=logging.CRITICAL,
+        )
+        try:
+            if not dashboard:
+                cluster.sync(_stop_http, cluster.scheduler)
+            with Client(cluster, set_as_default=False) as client:
+                yield ClusterRunner(progress, client, is_own=True)
+        finally:
+            cluster.close()
+
+
+@contextmanager
+def joined_runner(progress: Progress, settings: ClusterSettings) -> Iterator[ClusterRunner]:
+    where = settings.scheduler or settings.scheduler_file
+    if settings.scheduler_file and not Path(settings.scheduler_file).is_file():
+        raise InputError(f"The scheduler file {where} does not exist.")
+    with _quiet():
+        try:
+            client = Client(
+                settings.scheduler,
+                scheduler_file=settings.scheduler_file,
+                timeout=CONNECT_SECONDS,
+                set_as_default=False,
+            )
+        except (OSError, ValueError, TypeError, RuntimeError, KeyError) as error:
+            raise InputError(f"Cannot join the scheduler at {where}: {error}") from error
+        with client:
+            if not client.nthreads():
+                with progress.stage("wait for a worker", 1):
+                    _wait_for_worker(client, where)
+            yield ClusterRunner(progress, client, is_own=False)
+
+
+def _wait_for_worker(client: Client, where: str | None) -> None:
+    deadline = time.monotonic() + WORKER_WAIT_SECONDS
+    while not client.nthreads():
+        if time.monotonic() > deadline:
+            raise DimredError(
+                f"The scheduler at {where} had no worker for {WORKER_WAIT_SECONDS} s."
+            )
+        time.sleep(0.2)
+
+
+class _Worker(Worker):
+    def start_http_server(self, *arguments: Any, **options: Any) -> None:
+        super().start_http_server(*arguments, **options)
+        self.http_server.stop()  # Dask has no setting for "none"
+
+
+class _Nanny(Nanny):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, worker_class=_Worker, **options)
+
+    async def kill(self, timeout: float = 5, reason: str = "nanny-kill") -> None:
+        # A worker holds nothing worth saving, and a polite stop waits for its running tasks.
+        if self.process is not None and (pid := self.process.pid) is not None:
+            with suppress(psutil.NoSuchProcess):
+                psutil.Process(pid).kill()
+        await super().kill(timeout, reason)
+
+
+async def _stop_http(scheduler: Any) -> None:
+    scheduler.http_server.stop()
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Whatever goes wrong in Dask reaches us as an exception, and is told once."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.disable(previous)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except KilledWorker as error:
+        raise DimredError(
+            "Workers died several times on the same task, most likely for lack of memory. "
+            "Give each more memory, or fewer threads."
+        ) from error
+    except (distributed.CancelledError, distributed.comm.CommClosedError) as error:
+        raise DimredError(f"The connection to the cluster was lost: {error}") from error
+
+
+def _report(topic: str) -> None:
+    distributed.get_worker().log_event(topic, None)
+
+
+def _unseen(paths: Sequence[Path]) -> list[str]:
+    return [str(path) for path in paths if not os.access(path, os.R_OK)]
+
+
+def _installed_memory() -> int:
+    return distributed.system.MEMORY_LIMIT
+
+
+def _peak_memory() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,31 @@
+"""Failures that are told in one message, each with the exit status it gives."""
+
+
+class DimredError(Exception):
+    """The run failed."""
+
+    exit_status = 1
+
+
+class InputError(DimredError, ValueError):
+    """The input or the settings cannot be used as they are."""
+
+    exit_status = 2
+
+
+class BusyError(DimredError):
+    """Another run holds the output. The status is EX_TEMPFAIL: trying later may work."""
+
+    exit_status = 75
+
+
+def size_text(size: float) -> str:
+    """Bytes in the decimal units that `--memory-limit` takes."""
+    for unit, factor in (("TB", 1e12), ("GB", 1e9)):
+        if size >= factor:
+            return f"{size / factor:,.1f} {unit}"
+    return f"{size / 1e6:.0f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
+
+
+def count_text(count: int, noun: str) -> str:
+    return f"{count:,} {noun if count == 1 else noun + 's'}"

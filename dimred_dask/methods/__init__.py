@@ -1,0 +1,14 @@
+"""One module per method. Each defines `METHOD`, and is imported only by the jobs that use it."""
+
+import importlib
+
+from dimred_dask.errors import InputError
+from dimred_dask.methods.base import Method
+
+NAMES = ("pca", "lda")
+
+
+def find_method(name: str) -> Method:
+    if name not in NAMES:
+        raise InputError(f"There is no method {name!r}. The methods are {', '.join(NAMES)}.")
+    return importlib.import_module(f"{__name__}.{name}").METHOD

@@ -1,0 +1,99 @@
+"""What a method provides: routes for the planner, a fit, and a model that maps one block."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from dask.delayed import Delayed
+
+from dimred_dask.methods.rows import Rows
+from dimred_dask.numerics.blocks import DENSE_SHARE, Array, Block, float_type
+
+Outputs = dict[str, Array]  # the result's members, for one block of rows
+
+
+class Problem(NamedTuple):
+    """What is known before any row is read."""
+
+    rows: int
+    columns: int
+    values: int  # stored values: rows x columns unless sparse
+    classes: Array | None = None  # for methods that need labels
+    labelled: int = 0
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether the sparse kernels will be used."""
+        return self.values < DENSE_SHARE * self.rows * self.columns
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way to fit, and the memory that it takes beside the blocks."""
+
+    name: str
+    passes: str
+    width: int  # most columns of the embedding
+    task_bytes: int  # working space of each running task
+    part_bytes: int  # one partial result; several wait to be merged
+    solve_bytes: int  # the single task that makes the model
+    model_bytes: int
+    resident_bytes: int = 0  # held from pass to pass
+    by_columns: bool = False
+    good_length: int = 1  # rows (or columns) of a block that make merging cheap beside it
+    basis: int = 0  # most columns of an iterative solver's basis
+    advice: str = ""  # what else a user can do when memory is short
+
+
+class Fit(NamedTuple):
+    model: Delayed
+    embedding: Delayed | None = None  # all rows, where the fit yields them without another pass
+
+
+def stored(*dimensions: str) -> Any:
+    """A model field that is stored as an array with these dimension names."""
+    return field(metadata={"dimensions": dimensions})
+
+
+@dataclass(frozen=True)
+class Model:
+    """Arrays and JSON values. Each name in `actions` is a method from a block to `Outputs`."""
+
+    actions: ClassVar[tuple[str, ...]] = ("transform",)
+
+    mean: Array = stored("feature")
+    fitted_rows: int = field()
+    precision: str = field()  # of products with float32 rows
+
+    @property
+    def width(self) -> int:
+        raise NotImplementedError
+
+    def metrics(self) -> dict[str, Any]:
+        return {"fitted_rows": self.fitted_rows, "components": self.width}
+
+    def parts(self) -> dict[str, Any]:
+        return {part.name: getattr(self, part.name) for part in fields(self)}
+
+    @classmethod
+    def dimensions(cls) -> dict[str, tuple[str, ...]]:
+        return {part.name: part.metadata["dimensions"] for part in fields(cls) if part.metadata}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(self, name).nbytes for name in self.dimensions())
+
+    def __sizeof__(self) -> int:
+        """Dask places tasks by this."""
+        return self.nbytes
+
+    def precision_for(self, block: Block) -> np.dtype[Any]:
+        return np.promote_types(float_type(block.dtype), self.precision)
+
+
+class Method(NamedTuple):
+    model: type[Model]
+    routes: Callable[[Problem, Any], list[Route]]  # checks the settings; the quickest comes first
+    fit: Callable[[Rows, Problem, Any, Route, int], Fit]  # the last argument is the seed
+    needs_labels: bool = False

@@ -1,0 +1,180 @@
+"""The input as a fit sees it: blocks of complete values, reduced in a fixed order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.delayed import Delayed
+
+from dimred_dask.cluster.runner import Runner, map_blocks
+from dimred_dask.errors import InputError
+from dimred_dask.numerics import missing
+from dimred_dask.numerics.blocks import Array, Block, float_type
+from dimred_dask.numerics.columns import column_moments, merge_column_moments
+
+# Below this many multiplications float64 costs nothing that a user would notice.
+FLOAT32_WORTH = 4e9
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`values` is cut along one axis only. `codes` holds each row's class, or -1 for none."""
+
+    runner: Runner
+    values: da.Array
+    codes: da.Array | None = None
+    missing: str = "error"
+    fill: Delayed | None = None
+
+    def precisions(self) -> tuple[Any, ...]:
+        """The types in which to take products, the quicker first."""
+        rows, columns = self.values.shape
+        is_large = rows * columns * min(rows, columns) > FLOAT32_WORTH
+        if is_large and float_type(self.values.dtype) == np.float32:
+            return np.float32, np.float64
+        return (np.float64,)
+
+    def with_means_filled(self) -> "Rows":
+        """Under `--missing mean`, one more pass finds the values that later passes fill in."""
+        if self.missing != "mean":
+            return self
+        columns = self.reduce("column means", _column_moments, merge_column_moments)
+        return replace(self, fill=self.runner.call(attrgetter("means"), columns))
+
+    def reduce(
+        self,
+        stage: str,
+        summarise: Callable[..., Any],
+        merge: Callable[..., Any],
+        *shared: Delayed,
+    ) -> Delayed:
+        """Merge `summarise(block, codes, *shared)` over the rows that take part in the fit."""
+        task = partial(_summarise_rows, summarise, self.missing == "skip")
+        parts = map_blocks(task, self.values, self.codes, self.fill, *shared)
+        total = self.runner.fold(stage, parts, partial(_merge_present, merge))
+        return self.runner.call(_require_rows, total)
+
+    def by_columns(self) -> "Columns":
+        """For values that are cut into blocks of columns."""
+        skipped = None
+        if self.missing == "skip":
+            parts = map_blocks(missing.incomplete_rows, self.values)
+            skipped = self.runner.fold("find incomplete rows", parts, _any)
+        codes = None if self.codes is None else self.codes.to_delayed().item()
+        return Columns(self, self.runner.call(_row_roles, self.values.shape[0], codes, skipped))
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Blocks that hold all rows and some columns."""
+
+    rows: Rows
+    roles: Delayed  # each row's class (0 without labels), UNLABELLED or SKIPPED
+
+    def reduce(
+        self,
+        stage: str,
+        summarise: Callable[..., Any],
+        merge: Callable[..., Any],
+        *shared: Delayed,
+    ) -> Delayed:
+        """Merge `summarise(block, codes, *shared)`. Skipped rows are gone; unlabelled ones stay."""
+        task = partial(_summarise_columns, summarise, self.rows.missing == "mean")
+        parts = map_blocks(task, self.rows.values, self.roles, *shared)
+        return self.rows.runner.fold(stage, parts, merge)
+
+    def with_skipped_rows(self, embedding: Delayed) -> Delayed:
+        return self.rows.runner.call(_with_skipped_rows, embedding, self.roles)
+
+
+UNLABELLED, SKIPPED = -1, -2
+
+
+def refuse_missing(values: da.Array, source: str) -> da.Array:
+    """The same array, whose tasks fail on the first NaN or infinity and name its place."""
+    if values.dtype.kind != "f":
+        return values
+    return map_blocks(partial(_checked, source), values)
+
+
+def side_by_side(*parts: tuple[Array, ...]) -> tuple[Array, ...]:
+    """Merges results for blocks of columns, whose last axis runs over those columns."""
+    return tuple(np.concatenate(pieces, axis=-1) for pieces in zip(*parts, strict=True))
+
+
+def _checked(source: str, block: Block, block_info: dict[Any, Any]) -> Block:
+    if missing.is_complete(block):
+        return block
+    row, column = missing.first_missing(block)
+    (first_row, _), (first_column, _) = block_info[0]["array-location"]
+    raise InputError(
+        f"{source} holds {'NaN' if np.isnan(block[row, column]) else 'infinity'} at "
+        f"row {first_row + row}, column {first_column + column} (counted from 0). "
+        "Pass --missing mean to fill such values, or --missing skip to leave their rows out."
+    )
+
+
+def _summarise_rows(
+    summarise: Callable[..., Any],
+    skip: bool,
+    block: Block,
+    codes: Array | None,
+    fill: Array | None,
+    *shared: Any,
+) -> Any:
+    used = np.ones(block.shape[0], bool) if codes is None else codes[:, 0] != UNLABELLED
+    if skip:
+        used &= ~missing.incomplete_rows(block)
+    if not used.any():
+        return None
+    if not used.all():
+        block = block[used]
+    if fill is not None:
+        block = missing.filled(block, fill)
+    return summarise(block, None if codes is None else codes[used, 0], *shared)
+
+
+def _summarise_columns(
+    summarise: Callable[..., Any], fill: bool, block: Array, roles: Array, *shared: Any
+) -> Any:
+    if (roles == SKIPPED).any():
+        block, roles = block[roles != SKIPPED], roles[roles != SKIPPED]
+    if fill and not missing.is_complete(block):
+        block = missing.filled(block, column_moments(block[roles != UNLABELLED]).means)
+    return summarise(block, roles, *shared)
+
+
+def _column_moments(block: Block, _: Array | None) -> Any:
+    return column_moments(block)
+
+
+def _merge_present(merge: Callable[..., Any], *parts: Any) -> Any:
+    present = [part for part in parts if part is not None]
+    return merge(*present) if len(present) > 1 else next(iter(present), None)
+
+
+def _require_rows(total: Any) -> Any:
+    if total is None:
+        raise InputError("No row is left to fit: every one has a missing value or no label.")
+    return total
+
+
+def _any(*masks: Array) -> Array:
+    return np.logical_or.reduce(masks)
+
+
+def _row_roles(rows: int, codes: Array | None, skipped: Array | None) -> Array:
+    roles = np.zeros(rows, np.int64) if codes is None else codes[:, 0]
+    if skipped is not None:
+        roles = np.where(skipped, SKIPPED, roles)
+    return _require_rows(roles if (roles >= 0).any() else None)
+
+
+def _with_skipped_rows(embedding: Array, roles: Array) -> Array:
+    full = np.full((len(roles), embedding.shape[1]), np.nan)
+    full[roles != SKIPPED] = embedding
+    return full

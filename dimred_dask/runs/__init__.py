@@ -1,0 +1,1 @@
+"""One job's life: check, plan, compute, write, publish."""

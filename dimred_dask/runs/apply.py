@@ -1,0 +1,121 @@
+"""The jobs that apply a stored model: transform, reconstruct, predict and score."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dimred_dask.cluster.resources import Capacity
+from dimred_dask.cluster.runner import Runner
+from dimred_dask.errors import InputError, count_text
+from dimred_dask.methods.base import Model
+from dimred_dask.methods.mapping import Mapping
+from dimred_dask.runs.blockwise import BlockwiseJob
+from dimred_dask.runs.models import FEATURE_NAMES, FOLDER, load_model
+from dimred_dask.settings import InputSettings
+from dimred_dask.storage import results
+from dimred_dask.storage.arrays import TEXT_BYTES, local_path
+from dimred_dask.storage.inventory import fingerprint
+from dimred_dask.storage.publish import Staging
+
+
+class ApplyJob(BlockwiseJob):
+    def __init__(
+        self,
+        action: str,
+        model: str | Path,
+        location: str | Path,
+        reading: InputSettings | None = None,
+    ) -> None:
+        self.method, self.model_path = action, local_path(model)
+        self.model, self.feature_names, self.fitted = load_model(self.model_path)
+        if action not in self.model.actions:
+            raise InputError(
+                f"{self.model_path} holds a {self.fitted['method']} model, which cannot {action}. "
+                f"It can {', '.join(self.model.actions)}."
+            )
+        super().__init__(location, reading or InputSettings(), self.fitted["settings"]["missing"])
+        self.settings["model"] = self.fitted["model"]
+        self.protected.append(self.model_path)
+        self.fingerprints[self.model_path / FOLDER] = fingerprint(self.model_path / FOLDER)
+        if action == "reconstruct":
+            self._check_embedding()
+        else:
+            self._check_columns()
+
+        outputs = Mapping(action, self.missing).preview(self.model, self.source.table.dtype)
+        self.companions = {name: t for name, t in self.companions.items() if name not in outputs}
+        self.members = [*outputs, *self.companions, *self._extras()]
+        self.row_bytes = sum(
+            int(np.prod(empty.shape[1:]))
+            * (TEXT_BYTES if empty.dtype.kind == "T" else empty.itemsize)
+            for empty in outputs.values()
+        )
+        self.size = max(self.size, self.row_bytes * self.source.table.shape[0])
+
+    def plan(self, capacity: Capacity) -> dict[str, Any]:
+        self.chosen_plan = self.needs().plan_mapping(self.row_bytes, self.model.nbytes, capacity)
+        return self.chosen_plan.describe()
+
+    def execute(self, runner: Runner, staging: Staging) -> dict[str, Any]:
+        assert self.chosen_plan.write is not None
+        values = self.values(runner, staging, self.chosen_plan.write)
+        model = runner.call(_load, self.model_path)
+        row_shape = tuple(self.fitted["input"]["row_shape"])
+        metrics = self.write_outputs(runner, staging, values, model, self.method, row_shape)
+        for name, (labels, dimension) in self._extras().items():
+            results.write_array(staging.result / name, labels, (dimension,))
+        return {
+            "metrics": metrics,
+            "model": self.fitted["model"],
+            "model_path": str(self.model_path),
+        }
+
+    def _extras(self) -> dict[str, tuple[Any, str]]:
+        """What names the output's columns, with its dimension."""
+        if self.method == "predict":
+            return {"classes": (self.model.parts()["classes"], "class")}
+        if self.method == "reconstruct" and self.feature_names is not None:
+            return {FEATURE_NAMES: (self.feature_names, "feature")}
+        return {}
+
+    def _check_columns(self) -> None:
+        source, fitted = self.source, self.fitted["input"]
+        start = f"The model {self.model_path} was fitted on"
+        if source.table.shape[1] != fitted["columns"]:
+            raise InputError(
+                f"{start} {count_text(fitted['columns'], 'column')}, "
+                f"but {source.path} has {source.table.shape[1]:,}."
+            )
+        shapes = tuple(fitted["row_shape"]), source.table.row_shape
+        axes = [[size for size in shape if size > 1] for shape in shapes]
+        if min(map(len, axes)) > 1 and axes[0] != axes[1]:
+            raise InputError(
+                f"{start} rows of shape {shapes[0]}, but {source.path} has {shapes[1]}."
+            )
+        if self.feature_names is not None and source.feature_names is not None:
+            pairs = zip(self.feature_names.tolist(), source.feature_names.tolist(), strict=True)
+            for column, (expected, found) in enumerate(pairs):
+                if str(expected) != str(found):
+                    raise InputError(
+                        f"{start} other columns: its column {column} is {expected!r}, "
+                        f"but in {source.path} it is {found!r}."
+                    )
+
+    def _check_embedding(self) -> None:
+        source = self.source
+        if source.table.shape[1] != self.model.width:
+            is_raw = source.table.shape[1] == len(self.model.mean)
+            raise InputError(
+                f"reconstruct takes an embedding with {count_text(self.model.width, 'column')}, "
+                f"but {source.path} has {source.table.shape[1]:,}."
+                + " To denoise rows, run transform on them first."
+                * is_raw
+            )
+        is_ours = source.record is not None and source.path.name == "embedding"
+        if source.record and is_ours and source.record["model"] != self.fitted["model"]:
+            raise InputError(f"{source.path} was made by another model than {self.model_path}.")
+
+
+def _load(path: Path) -> Model:
+    return load_model(path).model

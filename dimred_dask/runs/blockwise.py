@@ -1,0 +1,109 @@
+"""What the jobs that read a Zarr input share: getting its blocks, and writing a model's outputs."""
+
+import uuid
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+from dask.delayed import Delayed
+
+from dimred_dask.cluster.runner import Runner, map_blocks
+from dimred_dask.methods.base import Model
+from dimred_dask.methods.mapping import Mapping
+from dimred_dask.methods.rows import refuse_missing
+from dimred_dask.numerics.blocks import Array, Block
+from dimred_dask.runs.job import Job
+from dimred_dask.runs.plan import Layout, Needs, companion_layout
+from dimred_dask.settings import InputSettings
+from dimred_dask.storage import results
+from dimred_dask.storage.inputs import open_input
+from dimred_dask.storage.labels import as_text
+from dimred_dask.storage.publish import Staging
+from dimred_dask.storage.restage import restage
+from dimred_dask.storage.tables import DenseTable, blocked, region
+
+SECOND_DIMENSIONS = {"embedding": "component", "probabilities": "class"}
+
+
+class BlockwiseJob(Job):
+    def __init__(self, location: str | Path, settings: InputSettings, default_missing: str) -> None:
+        self.source = source = open_input(location, settings)
+        declared = settings.missing or default_missing
+        # Rows that an earlier job skipped are NaN on purpose, and have nothing to be filled from.
+        self.missing = "skip" if source.marks_skipped_rows else declared
+        self.settings = asdict(settings) | {"missing": declared}
+        self.input = source.describe()
+        self.fingerprints = {path: held.fingerprint for path, held in source.inventories.items()}
+        self.protected = [source.root, source.path]
+        self.size = source.table.block_bytes(source.table.shape)
+        companions = {"labels": source.labels, "row_ids": source.row_ids}
+        self.companions = {name: table for name, table in companions.items() if table}
+
+    def needs(self, *, drops_rows: bool = False) -> Needs:
+        copies = drops_rows or self.missing != "error"
+        return Needs(self.source.table, list(self.companions.values()), copies)
+
+    def values(self, runner: Runner, staging: Staging, layout: Layout) -> da.Array:
+        values = read_blocks(runner, staging, layout)
+        return refuse_missing(values, str(self.source.path)) if self.missing == "error" else values
+
+    def write_outputs(
+        self,
+        runner: Runner,
+        staging: Staging,
+        values: da.Array,
+        model: Delayed,
+        action: str,
+        row_shape: tuple[int, ...] = (),
+    ) -> dict[str, Any]:
+        """Returns the metrics of the pass. `row_shape` is that of reconstructed rows."""
+        mapping, rows = Mapping(action, self.missing), values.shape[0]
+        for name, empty in runner.fetch(Mapping.preview, mapping, model, values.dtype).items():
+            tail = row_shape if name == "X" else empty.shape[1:]
+            dimensions = results.row_dimensions(tail)
+            if name in SECOND_DIMENSIONS:
+                dimensions = ("row", SECOND_DIMENSIONS[name])
+            shape, chunk_rows = (rows, *tail), _chunk_rows(values)
+            results.create_array(staging.result / name, shape, empty.dtype, dimensions, chunk_rows)
+        parts = map_blocks(partial(_write_block, staging.result, mapping), values, model)
+        skipped = runner.fetch(int, runner.fold("write", parts, _total, fan_in=64))
+        for name, table in self.companions.items():
+            _copy(runner, staging, name, table)
+        return {"rows": rows, "skipped_rows": skipped}
+
+
+def read_blocks(runner: Runner, staging: Staging, layout: Layout) -> da.Array:
+    copies, table = restage(layout.table, layout.block, staging.scratch / uuid.uuid4().hex)
+    for copy in copies:
+        runner.drain("copy to scratch", copy)
+    return blocked(table, layout.block)
+
+
+def _chunk_rows(values: da.Array) -> int | None:
+    """Each task must own whole chunks. A lone task owns them all, whatever their size."""
+    return values.chunks[0][0] if values.numblocks[0] > 1 else None
+
+
+def _copy(runner: Runner, staging: Staging, name: str, table: DenseTable) -> None:
+    values, target = read_blocks(runner, staging, companion_layout(table)), staging.result / name
+    results.create_array(target, table.shape[:1], table.dtype, ("row",), _chunk_rows(values))
+    runner.drain(f"copy {name}", map_blocks(partial(_copy_block, target), values))
+
+
+def _copy_block(target: Path, block: Array, block_info: dict[Any, Any]) -> None:
+    results.write_rows(target, region(block_info, 0)[0].start, as_text(block))
+
+
+def _write_block(
+    folder: Path, mapping: Mapping, block: Block, model: Model, block_info: dict[Any, Any]
+) -> int:
+    outputs = mapping.apply(block, model)
+    for name, values in outputs.items():
+        results.write_rows(folder / name, region(block_info, 0)[0].start, values)
+    return int(outputs["skipped"].sum()) if "skipped" in outputs else 0
+
+
+def _total(*counts: int) -> int:
+    return sum(counts)

@@ -1,0 +1,62 @@
+"""Small examples that need no network: each writes an input, runs a job and draws the result."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from dimred_dask.errors import InputError
+from dimred_dask.figures import linear
+from dimred_dask.runs.fit import FitJob
+from dimred_dask.runs.job import run_job
+from dimred_dask.settings import LDASettings, PCASettings, RunSettings, Settings
+from dimred_dask.storage.arrays import Array, local_path
+
+MARKER = ".dimred-demo"
+
+
+def run_demo(location: str | Path) -> Iterator[tuple[dict[str, Any], Path]]:
+    """Yields each job's outcome with its picture."""
+    folder = local_path(location)
+    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    if not (is_free or (folder / MARKER).exists()):
+        raise InputError(f"{folder} holds other files. Give the demo a new or empty folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / MARKER).touch()
+
+    outcome = _fit(folder, "points", _points(), "pca", PCASettings(components=2))
+    yield outcome, linear.draw_plane(folder / "points.zarr", Path(outcome["output"]))
+    outcome = _fit(folder, "iris", _iris(), "lda", LDASettings())
+    yield outcome, linear.draw_classes(Path(outcome["output"]), "LDA of Iris")
+
+
+def _fit(
+    folder: Path, name: str, arrays: dict[str, Array], method: str, settings: Settings
+) -> dict[str, Any]:
+    source = folder / f"{name}.zarr"
+    group = zarr.open_group(source, mode="a")
+    for member, values in arrays.items():
+        group.create_array(member, data=values, overwrite=True)
+    output = folder / f"{name}-{method}.zarr"
+    return run_job(FitJob(method, source, settings), output, RunSettings(overwrite=True))
+
+
+def _points() -> dict[str, Array]:
+    """A flat, tilted cloud in three dimensions."""
+    axes = np.array([[2.0, 2, 1], [-2, 1, 2], [1, -2, 2]]) / 3
+    spread = np.random.default_rng(0).standard_normal((600, 3)) * [3, 1.2, 0.25]
+    return {"X": spread @ axes + [10, 20, 5]}
+
+
+def _iris() -> dict[str, Array]:
+    """R. A. Fisher's Iris measurements, as shipped in scikit-learn."""
+    from sklearn.datasets import load_iris
+
+    iris, text = load_iris(), np.dtypes.StringDType()
+    return {
+        "X": iris.data,
+        "labels": iris.target_names[iris.target].astype(text),
+        "feature_names": np.array(iris.feature_names, text),
+    }

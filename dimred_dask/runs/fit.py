@@ -1,0 +1,81 @@
+"""The job that fits a method to its input and writes the model and the embedding."""
+
+from dataclasses import asdict
+from operator import attrgetter, methodcaller
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+
+from dimred_dask.cluster.resources import Capacity
+from dimred_dask.cluster.runner import Runner
+from dimred_dask.errors import InputError
+from dimred_dask.methods import find_method
+from dimred_dask.methods.base import Problem
+from dimred_dask.methods.mapping import EMBEDDED
+from dimred_dask.methods.rows import Rows
+from dimred_dask.numerics.blocks import float_type
+from dimred_dask.runs.blockwise import BlockwiseJob, read_blocks
+from dimred_dask.runs.models import save_model
+from dimred_dask.runs.plan import Layout
+from dimred_dask.settings import InputSettings, Settings
+from dimred_dask.storage.labels import class_codes, find_classes
+from dimred_dask.storage.publish import Staging
+
+
+class FitJob(BlockwiseJob):
+    def __init__(
+        self,
+        method: str,
+        location: str | Path,
+        settings: Settings,
+        reading: InputSettings | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(location, reading or InputSettings(), "error")
+        self.method, self.chosen, self.seed = method, settings, seed
+        self.settings = asdict(settings) | self.settings | {"seed": seed}
+        self.members = ["embedding", "model", "skipped", *self.companions]
+        self.definition = find_method(method)
+        if self.definition.needs_labels and self.source.labels is None:
+            raise InputError(
+                f"{method} needs labels, and there is no array named labels beside "
+                f"{self.source.path}. Name one with --labels."
+            )
+
+    def plan(self, capacity: Capacity) -> dict[str, Any]:
+        table, labels = self.source.table, self.source.labels
+        classes = find_classes(labels) if labels and self.definition.needs_labels else (None, 0)
+        self.problem = Problem(*table.shape, table.values, *classes)
+        routes = self.definition.routes(self.problem, self.chosen)
+        has_unlabelled = self.definition.needs_labels and self.problem.labelled < table.shape[0]
+        self.chosen_plan = self.needs(drops_rows=has_unlabelled).plan_fit(routes, capacity)
+        return self.chosen_plan.describe()
+
+    def execute(self, runner: Runner, staging: Staging) -> dict[str, Any]:
+        plan, codes = self.chosen_plan, None
+        assert plan.fit is not None and plan.route is not None
+        values = self.values(runner, staging, plan.fit)
+        if plan.keep:
+            values = runner.keep("read", values)
+        if self.problem.classes is not None:
+            assert self.source.labels is not None
+            layout = Layout(self.source.labels, (plan.fit.block[0], 1))
+            codes = class_codes(read_blocks(runner, staging, layout), self.problem.classes)
+        rows = Rows(runner, values, codes, self.missing)
+        model, embedding = self.definition.fit(
+            rows, self.problem, self.chosen, plan.route, self.seed
+        )
+
+        if embedding is not None:
+            dtype = float_type(values.dtype)
+            shape = (values.shape[0], runner.fetch(attrgetter("width"), model))
+            embedding = runner.call(methodcaller("astype", dtype), embedding)
+            values = da.from_delayed(embedding, shape, dtype)
+        elif plan.write != plan.fit:
+            assert plan.write is not None
+            values = self.values(runner, staging, plan.write)
+        action = "transform" if embedding is None else EMBEDDED
+        metrics = self.write_outputs(runner, staging, values, model, action)
+        digest, fitted = runner.fetch(save_model, model, self.source.feature_names, staging.result)
+        return {"metrics": metrics | fitted, "model": digest}

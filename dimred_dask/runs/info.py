@@ -1,0 +1,33 @@
+"""What a path holds: one of our results, or an input for a job."""
+
+from pathlib import Path
+from typing import Any
+
+from dimred_dask.settings import InputSettings
+from dimred_dask.storage import results
+from dimred_dask.storage.arrays import local_path
+from dimred_dask.storage.inputs import open_input, require_store
+from dimred_dask.storage.tables import SparseTable
+
+COMPLETE, INPUT = "complete", "input"
+
+
+def describe(location: str | Path, array: str | None = None) -> dict[str, Any]:
+    path = local_path(location)
+    require_store(path)
+    if array is None and (record := results.read_record(path)) is not None:
+        results.check_whole(path, record)
+        return {"status": COMPLETE, "output": str(path), **record}
+    # Absent chunks are counted here, not refused.
+    source = open_input(path, InputSettings(array=array, absent_chunks="fill"))
+    table = source.table
+    stored = (table.data if isinstance(table, SparseTable) else table).stored
+    details = {
+        "stored_values": table.values,
+        "bytes": table.block_bytes(table.shape),
+        "chunks": list(stored.chunks),
+        "shards": list(stored.files) if stored.files != stored.chunks else None,
+        "row_ids": source.row_ids is not None,
+        "feature_names": source.feature_names is not None,
+    }
+    return {"status": INPUT, "input": source.describe() | details}

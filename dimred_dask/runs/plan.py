@@ -1,0 +1,198 @@
+"""Picks the route and the blocks that fit the workers' memory, before any row is read.
+
+The first choice follows from the data alone. The cluster matters only when that does not fit.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dimred_dask.cluster.resources import Capacity
+from dimred_dask.cluster.runner import FAN_IN
+from dimred_dask.errors import InputError, count_text, size_text
+from dimred_dask.methods.base import Route
+from dimred_dask.numerics.blocks import TILE_BYTES
+from dimred_dask.storage.restage import copy_bytes
+from dimred_dask.storage.tables import DenseTable, Shape, Table
+
+BLOCK_BYTES = 32_000_000
+SPARSE_BLOCK_BYTES = 64_000_000  # sparse work is light, so fixed costs need more to spread over
+MOST_BLOCK_BYTES = 256_000_000
+LEAST_BLOCK_BYTES = 1_000_000
+ROW_BYTES = 64  # codes, masks and sort orders that a task makes for each row
+IDLE_BYTES = 170_000_000  # a worker with its libraries loaded
+NUMBA_BYTES = 110_000_000
+USABLE_SHARE = 0.85  # Dask's nanny ends a worker at 0.95 of its limit
+KEPT_SHARE = 0.5  # Dask starts to spill at 0.6, and blocks do not spread evenly
+
+
+@dataclass(frozen=True)
+class Layout:
+    table: Table
+    block: Shape
+
+    @property
+    def count(self) -> int:
+        return math.prod(
+            -(-n // size) for n, size in zip(self.table.shape, self.block, strict=True)
+        )
+
+    @property
+    def block_bytes(self) -> int:
+        return self.table.block_bytes(self.block)
+
+    @property
+    def copy_bytes(self) -> int:
+        return copy_bytes(self.table, self.block)
+
+    def peak(self, threads: int, working: int) -> int:
+        """Of all running tasks, when each needs `working` bytes beside its block."""
+        size = self.block_bytes
+        decoding = size if self.copy_bytes else self.table.decoding_bytes(self.block)
+        task = size + max(decoding, working + ROW_BYTES * self.block[0])
+        copies = min(
+            threads, -(-self.table.block_bytes(self.table.shape) // (self.copy_bytes or 1))
+        )
+        return max(min(threads, self.count) * task, copies * self.copy_bytes)
+
+
+@dataclass(frozen=True)
+class Plan:
+    capacity: Capacity
+    route: Route | None
+    fit: Layout | None
+    write: Layout | None  # None where the fit yields the embedding itself
+    keep: bool  # hold the decoded blocks between passes
+    memory: int  # projected for each worker
+
+    def describe(self) -> dict[str, Any]:
+        layout = self.fit or self.write
+        assert layout is not None
+        kept = self.keep and self.route is not None
+        return {
+            "route": self.route.name if self.route else "blockwise",
+            "passes": self.route.passes if self.route else "1",
+            "block_shape": list(layout.block),
+            "blocks": layout.count,
+            "blocks_kept_in_memory": kept,
+            "scratch_copy": bool(layout.copy_bytes),
+            "basis_columns": self.route.basis if self.route else 0,
+            "workers": self.capacity.workers,
+            "threads": self.capacity.threads,
+            "memory_limit": self.capacity.memory,
+            "projected_memory": self.memory,
+        }
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a job needs whatever its route."""
+
+    table: Table
+    companions: Sequence[DenseTable]  # copied into the result
+    copies_blocks: bool  # tasks copy their block, to fill or drop rows
+
+    def plan_fit(self, routes: Sequence[Route], capacity: Capacity) -> Plan:
+        return _first_that_fits(
+            (plan for route in routes for plan in self._fit_plans(route, capacity)), capacity
+        )
+
+    def plan_mapping(self, row_bytes: int, model_bytes: int, capacity: Capacity) -> Plan:
+        """For a stored model that gives `row_bytes` of output for each row."""
+        plans = (
+            Plan(capacity, None, None, layout, False, self._base(capacity, peak))
+            for layout in layouts(self.table, output_bytes=row_bytes)
+            for peak in [self._write_peak(layout, row_bytes, model_bytes, capacity)]
+        )
+        return _first_that_fits(plans, capacity)
+
+    def _base(self, capacity: Capacity, peak: int) -> int:
+        copying = (companion_layout(table).peak(capacity.threads, 0) for table in self.companions)
+        return IDLE_BYTES + NUMBA_BYTES * self.table.is_sparse + max([peak, *copying])
+
+    def _write_peak(self, layout: Layout, row_bytes: int, model: int, capacity: Capacity) -> int:
+        working = layout.block_bytes * self.copies_blocks + 2 * TILE_BYTES + model
+        return 2 * model + layout.peak(capacity.threads, working + 3 * row_bytes * layout.block[0])
+
+    def _fit_plans(self, route: Route, capacity: Capacity) -> Iterator[Plan]:
+        table, threads = self.table, capacity.threads
+        row_bytes = route.width * (4 if table.dtype.itemsize <= 4 else 8)
+        for fit in layouts(table, route.by_columns, route.good_length):
+            working = route.task_bytes + route.part_bytes + fit.block_bytes * self.copies_blocks
+            levels = math.ceil(math.log(fit.count, FAN_IN))
+            waiting = min(fit.count, (FAN_IN - 1) * levels + threads) * (fit.count > 1)
+            peak = fit.peak(threads, working) + waiting * route.part_bytes + route.resident_bytes
+            peak, write = max(peak, route.solve_bytes), None
+            if not route.by_columns:
+                write, write_peak = self._write_layout(fit, row_bytes, route.model_bytes, capacity)
+                peak = max(peak, write_peak)
+            memory = self._base(capacity, peak)
+            kept = fit.count * fit.block_bytes
+            keep = kept + capacity.workers * memory < KEPT_SHARE * capacity.spare
+            memory += keep * -(-fit.count // capacity.workers) * fit.block_bytes
+            yield Plan(capacity, route, fit, write, keep, memory)
+
+    def _write_layout(
+        self, fit: Layout, row_bytes: int, model_bytes: int, capacity: Capacity
+    ) -> tuple[Layout, int]:
+        """The fit's blocks, unless the embedding of one would be much larger than it."""
+        if row_bytes * fit.block[0] <= max(4 * fit.block_bytes, LEAST_BLOCK_BYTES):
+            return fit, self._write_peak(fit, row_bytes, model_bytes, capacity)
+        for layout in layouts(self.table, output_bytes=row_bytes):
+            peak = self._write_peak(layout, row_bytes, model_bytes, capacity)
+            if _fits(self._base(capacity, peak), capacity):
+                break
+        return layout, peak
+
+
+def layouts(
+    table: Table, by_columns: bool = False, good_length: int = 1, output_bytes: int = 0
+) -> Iterator[Layout]:
+    """From the best block to ever smaller ones, cut along the chunks where they allow it."""
+    axis = int(by_columns)
+    length, grain = table.shape[axis], table.grain[axis]
+    if table.is_sparse and not by_columns:
+        target, each = SPARSE_BLOCK_BYTES, table.block_bytes(table.shape) // length
+    else:
+        target, each = BLOCK_BYTES, table.shape[1 - axis] * max(4, table.dtype.itemsize)
+    each = max(each, output_bytes, 2 * ROW_BYTES)
+    size = max(1, target // each, min(good_length, MOST_BLOCK_BYTES // each))
+    if size < grain <= 4 * size and grain * each <= MOST_BLOCK_BYTES:
+        size = grain
+    size = min(size, length)
+    while True:
+        if size < length:
+            size = size // grain * grain if size >= grain else -(-grain // -(-grain // size))
+        yield Layout(table, (table.shape[0], size) if by_columns else (size, table.shape[1]))
+        if size == 1 or size * each <= LEAST_BLOCK_BYTES:
+            return
+        size = -(-size // 2)
+
+
+def companion_layout(table: DenseTable) -> Layout:
+    return next(layouts(table))
+
+
+def _fits(memory: int, capacity: Capacity) -> bool:
+    return memory <= USABLE_SHARE * capacity.memory
+
+
+def _first_that_fits(plans: Iterator[Plan], capacity: Capacity) -> Plan:
+    least = None
+    for plan in plans:
+        if _fits(plan.memory, capacity):
+            return plan
+        least = plan if least is None or plan.memory < least.memory else least
+    assert least is not None
+    advice = "Raise --memory-limit" + (" or lower --threads" if capacity.threads > 1 else "")
+    layout = least.fit or least.write
+    if layout is not None and layout.copy_bytes > least.memory / 2 / capacity.threads:
+        advice += ", or store the input in smaller chunks"
+    elif least.route is not None and least.route.advice:
+        advice += f", or {least.route.advice}"
+    raise InputError(
+        f"Too little memory: a worker with {count_text(capacity.threads, 'thread')} needs about "
+        f"{size_text(1.01 * least.memory / USABLE_SHARE)} for this job, and has "
+        f"{size_text(capacity.memory)}. {advice}."
+    )

@@ -1,0 +1,89 @@
+"""The few lines that tell a person what a job did or would do, or what a path holds."""
+
+from typing import Any
+
+from dimred_dask.errors import count_text, size_text
+
+
+def summarise(outcome: dict[str, Any]) -> str:
+    status = outcome["status"]
+    lines = {"input": _input(outcome["input"])}
+    if status == "input":
+        return _table("A Zarr input", lines | _storage(outcome["input"]))
+    if status == "planned":
+        title = f"{outcome['method']}: dry run, nothing written to {outcome['output']}"
+        return _table(title, lines | _plan(outcome["plan"]))
+    lines |= {"result": _metrics(outcome), "arrays": _arrays(outcome["arrays"])}
+    seconds = f"{outcome['timings']['total']:.1f} s"
+    if status == "complete":
+        chosen = {name: value for name, value in outcome["settings"].items() if value is not None}
+        lines["settings"] = ", ".join(f"{name}={value}" for name, value in chosen.items())
+        lines |= _plan(outcome["plan"])
+        release = outcome["versions"]["dimred-dask"]
+        lines["finished"] = f"{outcome['finished']} after {seconds}, by dimred-dask {release}"
+    state = f"done in {seconds}" if status == "done" else status
+    return _table(f"{outcome['method']}: {state}, {outcome['output']}", lines)
+
+
+def _table(title: str, lines: dict[str, str]) -> str:
+    return "\n".join([title, *(f"  {name:<9}{text}" for name, text in lines.items() if text)])
+
+
+def _shape(shape: list[int]) -> str:
+    return " x ".join(f"{size:,}" for size in shape)
+
+
+def _input(source: dict[str, Any]) -> str:
+    facts = [_shape([source["rows"], *source["row_shape"]]), source["dtype"]]
+    facts += ["sparse"] * source.get("sparse", False) + ["labelled"] * bool(source["labels"])
+    if absent := source.get("absent_chunks"):
+        facts.append(f"{count_text(absent, 'absent chunk')} read as the fill value")
+    return f"{source['path']} ({', '.join(facts)})"
+
+
+def _storage(source: dict[str, Any]) -> dict[str, str]:
+    shards = f" in shards of {_shape(source['shards'])}" if source["shards"] else ""
+    return {
+        "size": f"{size_text(source['bytes'])} decoded, {source['stored_values']:,} values",
+        "chunks": _shape(source["chunks"]) + shards,
+        "beside": ", ".join(
+            name for name in ("labels", "row_ids", "feature_names") if source[name]
+        ),
+    }
+
+
+def _plan(plan: dict[str, Any]) -> dict[str, str]:
+    blocks = f"{plan['blocks']:,} of {_shape(plan['block_shape'])}"
+    blocks += ", from a scratch copy in other chunks" * plan.get("scratch_copy", False)
+    blocks += ", kept in memory between passes" * plan.get("blocks_kept_in_memory", False)
+    shape = f"{count_text(plan['workers'], 'worker')} with {count_text(plan['threads'], 'thread')}"
+    return {
+        "route": plan["route"],
+        "passes": plan["passes"],
+        "blocks": blocks,
+        "runs on": f"{plan['runs_on']}, {shape}",
+        "memory": f"{size_text(plan['projected_memory'])} projected for each worker, "
+        f"of {size_text(plan['memory_limit'])}",
+    }
+
+
+def _metrics(outcome: dict[str, Any]) -> str:
+    metrics, facts = outcome["metrics"], []
+    if "components" in metrics:
+        kind = "between-class variance" if "classes" in metrics else "variance"
+        share = f"{metrics['explained_variance']:.1%} of the {kind}"
+        facts.append(f"{count_text(metrics['components'], 'component')} with {share}")
+    if "classes" in metrics:
+        facts.append(f"{metrics['classes']:,} classes")
+    if metrics.get("shrinkage"):
+        facts.append(f"shrinkage {metrics['shrinkage']:.3g}")
+    if metrics.get("fitted_rows", metrics["rows"]) != metrics["rows"]:
+        facts.append(f"fitted on {count_text(metrics['fitted_rows'], 'row')}")
+    if metrics.get("skipped_rows"):
+        facts.append(f"{count_text(metrics['skipped_rows'], 'row')} skipped")
+    return ", ".join(facts)
+
+
+def _arrays(arrays: dict[str, Any]) -> str:
+    shown = [f"{name} ({_shape(a['shape'])})" for name, a in arrays.items() if "/" not in name]
+    return ", ".join(shown + ["model"] * (len(shown) < len(arrays)))

@@ -1,0 +1,180 @@
+"""Every setting's default, range and help, declared once. Light enough for `--help`."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from dimred_dask.errors import InputError
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a setting accepts. `convert` takes text or a value and raises ValueError if it's bad."""
+
+    metavar: str
+    expected: str
+    convert: Callable[[Any], Any]
+
+
+def _require(condition: bool, value: Any) -> Any:
+    if not condition:
+        raise ValueError(value)
+    return value
+
+
+def _whole(least: int) -> Kind:
+    return Kind(
+        "N",
+        f"a whole number, {least} or more",
+        lambda value: _require(int(str(value)) >= least, int(value)),
+    )
+
+
+def _choice(*names: str) -> Kind:
+    return Kind("|".join(names), " or ".join(names), lambda value: _require(value in names, value))
+
+
+def _text(metavar: str) -> Kind:
+    return Kind(metavar, "a name", lambda value: _require(str(value) != "", str(value)))
+
+
+def _shrinkage(value: Any) -> str | float:
+    return value if value == "auto" else _require(0 <= float(value) <= 1, float(value))
+
+
+def _size(value: Any) -> int:
+    from dask.utils import parse_bytes
+
+    _require(re.match(r"\s*[\d.]", str(value)) is not None and value != math.inf, value)
+    size = parse_bytes(value)
+    return _require(size >= 1e6, size)
+
+
+FLAG = Kind("", "true or false", lambda value: _require(isinstance(value, bool), value))
+SHARE = Kind("F", "above 0 and at most 1", lambda v: _require(0 < float(v) <= 1, float(v)))
+SIZE = Kind("SIZE", "a size with its unit, such as 500MB or 4GiB", _size)
+
+
+def setting(default: Any, kind: Kind, help: str, short: str | None = None) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": help, "short": short})
+
+
+def option_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Converts and checks its fields when made."""
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            value, kind = getattr(self, declared.name), declared.metadata["kind"]
+            if value is None and declared.default is None:
+                continue
+            try:
+                object.__setattr__(self, declared.name, kind.convert(value))
+            except (ValueError, TypeError, OverflowError):
+                name = declared.metadata["short"] or option_name(declared.name)
+                raise InputError(f"{name} must be {kind.expected}, not {value!r}.") from None
+
+    def _refuse_together(self, name: str, *others: str) -> None:
+        for other in others:
+            if getattr(self, name) and getattr(self, other):
+                raise InputError(f"Give {option_name(name)} or {option_name(other)}, not both.")
+
+
+@dataclass(frozen=True)
+class PCASettings(Settings):
+    components: int | None = setting(None, _whole(1), "Components to keep. Default: all.", "-k")
+    variance: float | None = setting(
+        None, SHARE, "Keep the fewest components that explain this share of the variance."
+    )
+    standardize: bool = setting(False, FLAG, "Scale each column to unit variance first.")
+    whiten: bool = setting(False, FLAG, "Scale each output column to unit variance.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._refuse_together("components", "variance")
+
+
+@dataclass(frozen=True)
+class LDASettings(Settings):
+    components: int | None = setting(
+        None, _whole(1), "Axes to keep. Default: one fewer than the classes.", "-k"
+    )
+    shrinkage: str | float | None = setting(
+        None,
+        Kind("auto|F", "auto or a number from 0 to 1", _shrinkage),
+        "Shrink the within-class covariance. Default: no more than singular scatter needs.",
+    )
+
+
+@dataclass(frozen=True)
+class InputSettings(Settings):
+    array: str | None = setting(
+        None, _text("NAME"), "The array to read, when IN is a group. Default: X or embedding."
+    )
+    labels: str | None = setting(
+        None, _text("NAME"), "An array in IN, or the path of a Zarr array. Default: labels."
+    )
+    missing: str | None = setting(
+        None,
+        _choice("error", "mean", "skip"),
+        "On NaN or infinity: stop, fill in the column's mean, or skip the row. "
+        "Default: error, or what the model was fitted with.",
+    )
+    absent_chunks: str = setting(
+        "error",
+        _choice("error", "fill"),
+        "On rows with no stored chunk: stop, or read them as the array's fill value.",
+    )
+
+
+@dataclass(frozen=True)
+class ClusterSettings(Settings):
+    workers: int | None = setting(None, _whole(1), "Local worker processes.")
+    threads: int | None = setting(None, _whole(1), "Threads of each local worker.")
+    memory_limit: int | None = setting(None, SIZE, "Memory of each local worker, such as 4GB.")
+    dashboard: bool = setting(False, FLAG, "Serve Dask's dashboard on loopback during the run.")
+    scheduler: str | None = setting(None, _text("ADDRESS"), "Join a running Dask cluster.")
+    scheduler_file: str | None = setting(
+        None, _text("FILE"), "Join the cluster that wrote this file."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        local = ("workers", "threads", "memory_limit", "dashboard")
+        self._refuse_together("scheduler", "scheduler_file", *local)
+        self._refuse_together("scheduler_file", *local)
+
+    @property
+    def joins(self) -> bool:
+        return bool(self.scheduler or self.scheduler_file)
+
+
+@dataclass(frozen=True)
+class RunSettings(Settings):
+    seed: int = setting(0, _whole(0), "Seed of every random choice.")
+    overwrite: bool = setting(False, FLAG, "Replace an earlier dimred result at OUT.")
+    dry_run: bool = setting(False, FLAG, "Check the input, print the plan and write nothing.")
+
+
+@dataclass(frozen=True)
+class IngestSettings(Settings):
+    labels: str | None = setting(
+        None,
+        _text("FILE"),
+        "A .npy or IDX file with one label a row. Default: the labels of a torchvision "
+        "data set, or the MNIST-style labels file beside an images file.",
+    )
+    split: str | None = setting(
+        None, _choice("train", "test", "all"), "The part of a torchvision data set. Default: train."
+    )
+    download_folder: str | None = setting(
+        None,
+        _text("FOLDER"),
+        "Where torchvision keeps its downloads. Default: datasets in torch's cache folder.",
+    )

@@ -1,0 +1,1 @@
+"""Zarr in and out, as blocked Dask arrays."""

@@ -1,0 +1,229 @@
+"""Finds and checks a job's input: the table, and the labels, row ids and names beside it."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from dimred_dask.errors import InputError
+from dimred_dask.settings import InputSettings
+from dimred_dask.storage import results
+from dimred_dask.storage.arrays import Array, StoredArray, is_node, local_path, open_node
+from dimred_dask.storage.inventory import Absence, Inventory, take_inventory
+from dimred_dask.storage.labels import as_text
+from dimred_dask.storage.tables import DenseTable, SparseTable, Table
+
+TABLE_NAMES = ("X", "embedding")
+MOST_COLUMNS = 2**31 - 1
+OFFSET_SAMPLES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Input:
+    root: Path  # IN as given
+    path: Path  # the table
+    table: Table
+    labels: DenseTable | None
+    row_ids: DenseTable | None
+    feature_names: Array | None
+    record: dict[str, Any] | None  # of the result that the table belongs to
+    inventories: dict[Path, Inventory]  # of every array that the job reads
+
+    @property
+    def marks_skipped_rows(self) -> bool:
+        return self.record is not None and self.record["metrics"].get("skipped_rows", 0) > 0
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "path": str(self.path),
+            "rows": self.table.shape[0],
+            "columns": self.table.shape[1],
+            "row_shape": list(self.table.row_shape),
+            "dtype": self.table.dtype.name,
+            "sparse": self.table.is_sparse,
+            "labels": str(self.labels.stored.path) if self.labels else None,
+            "absent_chunks": sum(inventory.absent for inventory in self.inventories.values()),
+        }
+
+
+def open_input(location: str | Path, settings: InputSettings) -> Input:
+    root = local_path(location)
+    path = _find_table(root, settings.array)
+    opener = _Opener(settings.absent_chunks == "fill")
+    table = opener.table(path)
+    rows, columns = table.shape
+
+    def beside(name: str, length: int, of: str) -> DenseTable | None:
+        sibling = path.parent / name
+        if not (is_node(path.parent) and is_node(sibling)):
+            return None
+        # Beside `X_test`, say, an array of another length describes some other table.
+        if path.name not in TABLE_NAMES and getattr(open_node(sibling), "size", 0) != length:
+            return None
+        return opener.vector(sibling, length, f"{path} has {length:,} {of}")
+
+    if settings.labels is None:
+        labels = beside("labels", rows, "rows")
+    else:
+        place = _find_labels(root, path, settings.labels)
+        labels = opener.vector(place, rows, f"{path} has {rows:,} rows")
+    names = beside("feature_names", columns, "columns")
+    return Input(
+        root,
+        path,
+        table,
+        labels,
+        beside("row_ids", rows, "rows"),
+        as_text(names.stored.read()).ravel() if names else None,
+        results.owner_record(path),
+        opener.inventories,
+    )
+
+
+def require_store(path: Path) -> Any:
+    """The Zarr array or group at `path`, or a message that says what is there instead."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if not path.is_dir():
+        raise InputError(
+            f"{path} is a file, not a Zarr store. `dimred ingest` converts .npy and IDX files."
+        )
+    results.refuse_unfinished(path)
+    if not is_node(path):
+        raise InputError(f"{path} is not a Zarr store: it has no zarr.json, .zarray or .zgroup.")
+    return open_node(path)
+
+
+def _is_table(node: Any) -> bool:
+    return isinstance(node, zarr.Array) or (
+        "shape" in node.attrs and is_node(Path(node.store.root) / "indptr")
+    )
+
+
+def _find_table(root: Path, name: str | None) -> Path:
+    if _is_table(require_store(root)):
+        if name is not None:
+            raise InputError(f"{root} is an array, so --array {name} has nothing to choose from.")
+        return root
+    if name is not None:
+        if is_node(chosen := root / name.strip("/")):
+            return chosen
+        raise InputError(f"{root} has no array {name!r}. {_contents(root)}")
+    found = [root / name for name in TABLE_NAMES if is_node(root / name)]
+    if len(found) != 1:
+        trouble = "holds both X and embedding" if found else "has no array named X or embedding"
+        raise InputError(f"{root} {trouble}. Choose one with --array. {_contents(root)}")
+    return found[0]
+
+
+def _find_labels(root: Path, table: Path, name: str) -> Path:
+    group = table.parent if table == root else root
+    inside = [folder / name for folder in (group, table.parent) if is_node(folder)]
+    for candidate in (*inside, local_path(name)):
+        if candidate.is_dir() and is_node(candidate):
+            return candidate.resolve()
+    raise InputError(
+        f"The labels {name!r} are neither an array in {root} nor the path of a Zarr array. "
+        + (_contents(group) if is_node(group) else "")
+    )
+
+
+def _contents(group: Path) -> str:
+    names = sorted(child.name for child in group.iterdir() if child.is_dir() and is_node(child))
+    shown = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    return f"It holds: {shown}." if names else "It is empty."
+
+
+@dataclass
+class _Opener:
+    """Opens arrays and checks their chunks, keeping the inventories."""
+
+    fill_absent: bool
+    inventories: dict[Path, Inventory] = field(default_factory=dict)
+
+    def table(self, path: Path) -> Table:
+        node = open_node(path)
+        if not _is_table(node):
+            raise InputError(f"{path} is a group, not an array. {_contents(path)}")
+        shape = tuple(node.shape if isinstance(node, zarr.Array) else node.attrs["shape"])
+        if not shape or shape[0] == 0:
+            raise InputError(f"{path} has no rows.")
+        if not 0 < math.prod(shape[1:]) <= MOST_COLUMNS:
+            raise InputError(f"{path} has shape {shape}; rows need 1 to {MOST_COLUMNS:,} values.")
+        if not isinstance(node, zarr.Array):
+            return self._sparse(path, node, (int(shape[0]), int(shape[1])))
+        _refuse_packed(path, node)
+        return self._numbers(path, Absence.SUSPECT_ROWS)
+
+    def vector(self, path: Path, length: int, reason: str) -> DenseTable:
+        node = open_node(path)
+        if not isinstance(node, zarr.Array) or node.dtype.kind not in "biufOSTU":
+            raise InputError(f"{path} must be an array of numbers or strings.")
+        if node.shape not in ((length,), (length, 1)):
+            has = f"{node.shape[0]:,} entries" if node.ndim == 1 else f"shape {node.shape}"
+            raise InputError(f"{path} has {has}, but {reason}.")
+        return self._checked(path, node, Absence.FILL)
+
+    def _numbers(self, path: Path, absence: Absence, kinds: str = "biuf") -> DenseTable:
+        node = open_node(path)
+        if node.dtype.kind not in kinds:
+            needed = "real numbers or booleans" if "f" in kinds else "integers"
+            raise InputError(f"{path} holds {node.dtype} values; it must hold {needed}.")
+        return self._checked(path, node, absence)
+
+    def _checked(self, path: Path, node: Any, absence: Absence) -> DenseTable:
+        if results.owner_record(path) is not None:
+            absence = Absence.DAMAGE
+        elif self.fill_absent:
+            absence = Absence.FILL
+        stored = StoredArray.of(node, path)
+        self.inventories[path] = take_inventory(stored, absence)
+        return DenseTable(stored)
+
+    def _sparse(self, path: Path, node: Any, shape: tuple[int, int]) -> SparseTable:
+        encoding = node.attrs.get("encoding-type", "csr_matrix")
+        if encoding != "csr_matrix":
+            raise InputError(f"{path} is a {encoding}. Sparse input must be stored by rows (CSR).")
+        data = self._numbers(path / "data", Absence.SUSPECT)
+        indices = self._numbers(path / "indices", Absence.SUSPECT, "iu")
+        indptr = self._numbers(path / "indptr", Absence.SUSPECT, "iu")
+        if indptr.stored.shape != (shape[0] + 1,) or data.stored.shape != indices.stored.shape:
+            raise InputError(
+                f"{path} is damaged: its data, indices and indptr do not fit its shape {shape}."
+            )
+        step = -(-shape[0] // OFFSET_SAMPLES)
+        offsets = _sample_offsets(indptr, step, data.shape[0])
+        return SparseTable(data, indices, indptr, shape, offsets, step)
+
+
+def _sample_offsets(indptr: DenseTable, step: int, values: int) -> Array:
+    """Every `step`-th offset and the last, after checking that they all rise from 0 to `values`."""
+    length = indptr.shape[0]
+    stride = indptr.grain[0] * max(1, (1 << 20) // indptr.grain[0])
+    samples, last, rising = [], 0, True
+    for start in range(0, length, stride):
+        offsets = indptr.stored.read(slice(start, min(start + stride, length))).astype(np.int64)
+        rising &= bool((np.diff(offsets, prepend=last) >= 0).all())
+        samples.append(offsets[-start % step :: step].copy())
+        last = int(offsets[-1])
+    if not rising or samples[0][0] != 0 or last != values:
+        raise InputError(f"{indptr.stored.path} is damaged: it must rise from 0 to {values:,}.")
+    return np.concatenate([*samples, [last]])
+
+
+def _refuse_packed(path: Path, node: Any) -> None:
+    """Read raw, packed or masked values would pass for real ones."""
+    attributes = dict(node.attrs)
+    if "_ARRAY_DIMENSIONS" in attributes:
+        attributes["_FillValue"] = node.metadata.fill_value
+    for name in ("scale_factor", "add_offset", "_FillValue", "missing_value"):
+        value = attributes.get(name)
+        # xarray's default mask is NaN (in base64 for Zarr v3), which needs no decoding.
+        if value is not None and value == value and value != "AAAAAAAA+H8=":
+            raise InputError(
+                f"{path} holds packed or masked values ({name}), which dimred does not decode. "
+                "Store the decoded values, with NaN where one is missing."
+            )

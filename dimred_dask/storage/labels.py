@@ -1,0 +1,60 @@
+"""Class labels: every integer is a class; NaN and the empty string mean unlabelled."""
+
+from functools import partial
+
+import dask.array as da
+import numpy as np
+
+from dimred_dask.errors import InputError
+from dimred_dask.storage.arrays import Array
+from dimred_dask.storage.tables import DenseTable, unique_name
+
+UNLABELLED = -1
+MOST_CLASSES = 1_000_000
+SCAN_ROWS = 1 << 20
+
+
+def as_text(values: Array) -> Array:
+    """Strings of any stored kind as NumPy's variable-length strings; numbers as they are."""
+    if values.dtype.kind in "OSU":
+        return values.astype(np.dtypes.StringDType())
+    return values
+
+
+def find_classes(labels: DenseTable) -> tuple[Array, int]:
+    """The classes in ascending order, and how many rows have one."""
+    rows, path = labels.shape[0], labels.stored.path
+    step = labels.grain[0] * max(1, SCAN_ROWS // labels.grain[0])
+    classes, labelled = as_text(np.empty(0, labels.dtype)), 0
+    for start in range(0, rows, step):
+        values = as_text(labels.stored.read(slice(start, min(start + step, rows)))).ravel()
+        values = values[_is_labelled(values)]
+        labelled += len(values)
+        classes = np.union1d(classes, np.unique(values))
+        if classes.dtype.kind == "f" and (odd := classes[~(np.modf(classes)[0] == 0)]).size:
+            raise InputError(
+                f"The labels {path} hold {odd[0]:g}, so they are measurements, not classes. "
+                "Classes are whole numbers or strings."
+            )
+        if len(classes) > MOST_CLASSES:
+            raise InputError(f"The labels {path} hold more than {MOST_CLASSES:,} classes.")
+    return classes, labelled
+
+
+def class_codes(labels: da.Array, classes: Array) -> da.Array:
+    """Each row's position in `classes`, or UNLABELLED."""
+    meta = np.empty((0, 0), np.int64)
+    return labels.map_blocks(partial(_encode, classes), meta=meta, name=unique_name("classes"))
+
+
+def _is_labelled(values: Array) -> Array:
+    return values != "" if values.dtype.kind == "T" else values == values
+
+
+def _encode(classes: Array, labels: Array) -> Array:
+    values = as_text(labels)
+    if values.dtype.kind == "T":
+        positions = {name: position for position, name in enumerate(classes.tolist())}
+        codes = [positions.get(name, UNLABELLED) for name in values.ravel().tolist()]
+        return np.array(codes, np.int64).reshape(labels.shape)
+    return np.where(_is_labelled(values), np.searchsorted(classes, values), UNLABELLED)

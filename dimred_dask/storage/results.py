@@ -1,0 +1,172 @@
+"""The stored form of a result: its arrays, its model and the record that marks it complete."""
+
+import hashlib
+import json
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from dimred_dask.errors import InputError
+from dimred_dask.storage.arrays import Array, StoredArray, is_node, open_array, open_node
+from dimred_dask.storage.inventory import Absence, take_inventory
+
+FORMAT = 1
+RECORD = "dimred"
+WORK_FOLDER = ".dimred"  # leases and staged results; gone once no run is active
+CHUNK_BYTES = 32_000_000
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """The record of the complete result at `path`; None if there is no such result."""
+    try:
+        record = json.loads((path / "zarr.json").read_bytes())["attributes"][RECORD]
+        version = record["format"]
+        record["method"], record["members"], record["metrics"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if version != FORMAT:
+        raise InputError(
+            f"{path} is a result in format {version}; this release reads format {FORMAT}. "
+            "Upgrade dimred-dask."
+        )
+    return record
+
+
+def owner_record(path: Path) -> dict[str, Any] | None:
+    """The record of the result that wrote the array at `path`, if one did."""
+    while True:
+        refuse_unfinished(path.parent)
+        if (record := read_record(path.parent)) is not None:
+            return record if path.name in record["members"] else None
+        if path.parent == path or not is_node(path.parent):
+            return None
+        path = path.parent
+
+
+def refuse_unfinished(path: Path) -> None:
+    if (path / WORK_FOLDER).is_dir() and not (path / "zarr.json").exists():
+        raise InputError(
+            f"{path} is not a complete result: its run is still going, or was interrupted. "
+            "Running that command again completes it."
+        )
+
+
+def create_array(
+    path: Path,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    dimensions: tuple[str, ...],
+    chunk_rows: int | None = None,
+) -> None:
+    """A checksummed array, chunked along its first axis only."""
+    is_text = dtype.kind in "OSTU"
+    if chunk_rows is None:
+        chunk_rows = CHUNK_BYTES // max(1, math.prod(shape[1:]) * dtype.itemsize)
+    zarr.create_array(
+        path,
+        shape=shape,
+        chunks=tuple(max(1, size) for size in (min(chunk_rows, shape[0]), *shape[1:])),
+        dtype=str if is_text else dtype,
+        compressors=zarr.codecs.ZstdCodec(level=1, checksum=True),
+        dimension_names=dimensions,
+    )
+
+
+def write_rows(path: Path, start: int, values: Array) -> None:
+    """Write whole chunks, those that hold only the fill value included."""
+    target = open_array(path, "r+", compiled=False)
+    stop, size = start + len(values), target.chunks[0]
+    if start % size or (stop % size and stop != target.shape[0]):
+        raise ValueError(f"rows {start} to {stop} would share a chunk of {size} rows with others")
+    target[start:stop] = values.astype(target.dtype, copy=False).reshape(-1, *target.shape[1:])
+
+
+def write_array(path: Path, values: Array, dimensions: tuple[str, ...]) -> None:
+    create_array(path, values.shape, values.dtype, dimensions)
+    if values.size:
+        write_rows(path, 0, values)
+
+
+def row_dimensions(row_shape: tuple[int, ...]) -> tuple[str, ...]:
+    if len(row_shape) == 1:
+        return ("row", "feature")
+    return ("row", *(f"axis_{axis + 1}" for axis in range(len(row_shape))))
+
+
+def write_model(path: Path, parts: dict[str, Any], dimensions: dict[str, tuple[str, ...]]) -> str:
+    """Arrays become Zarr arrays and the rest attributes. Returns the model's digest."""
+    zarr.create_group(path, attributes={k: v for k, v in parts.items() if k not in dimensions})
+    for name, names in dimensions.items():
+        write_array(path / name, parts[name], names)
+    return model_digest(parts)
+
+
+def read_model(path: Path) -> dict[str, Any]:
+    parts = dict(open_node(path).attrs)
+    for name, stored in stored_arrays(path).items():
+        take_inventory(stored, Absence.DAMAGE)
+        parts[name] = stored.read()
+    return parts
+
+
+def model_digest(parts: dict[str, Any]) -> str:
+    digest = hashlib.sha256()
+    for name, part in sorted(parts.items()):
+        if isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
+            digest.update(f"{name}{part.shape}".encode())
+            digest.update(np.ascontiguousarray(part).data)
+        else:
+            value = part.tolist() if isinstance(part, np.ndarray) else part
+            digest.update(json.dumps([name, value]).encode())
+    return digest.hexdigest()[:32]
+
+
+def stored_arrays(group: Path, depth: int = 3) -> dict[str, StoredArray]:
+    """The arrays below a group, by their names within it."""
+    found = {}
+    for child in sorted(group.iterdir()):
+        if child.is_dir() and is_node(child):
+            node = open_node(child)
+            if isinstance(node, zarr.Array):
+                found[child.name] = StoredArray.of(node, child)
+            elif depth > 1:
+                inner = stored_arrays(child, depth - 1)
+                found |= {f"{child.name}/{name}": array for name, array in inner.items()}
+    return found
+
+
+def check_whole(path: Path, record: dict[str, Any]) -> None:
+    """Refuse a result that lacks one of its arrays or chunks."""
+    for name in record["arrays"]:
+        if not is_node(path / name):
+            raise InputError(f"The array {path / name} is missing. The store is damaged.")
+        take_inventory(StoredArray.of(open_node(path / name), path / name), Absence.DAMAGE)
+
+
+def seal(path: Path, record: dict[str, Any]) -> dict[str, Any]:
+    """Check that every chunk was written, then add the record. Returns the record as stored."""
+    arrays = stored_arrays(path)
+    record = {
+        "format": FORMAT,
+        **record,
+        "members": sorted({name.split("/")[0] for name in arrays}),
+        "arrays": {
+            name: {"shape": list(array.shape), "dtype": dtype_name(array.dtype)}
+            for name, array in arrays.items()
+        },
+    }
+    check_whole(path, record)
+    zarr.create_group(path, attributes={RECORD: record})
+    with warnings.catch_warnings():
+        # xarray wants consolidated metadata, which Zarr v3 has not yet made part of its standard.
+        warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
+        zarr.consolidate_metadata(path)
+    return record
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return "string" if dtype.kind in "OSTU" else dtype.name

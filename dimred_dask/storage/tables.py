@@ -1,0 +1,155 @@
+"""A stored array or CSR matrix seen as rows and columns, and as a blocked Dask array."""
+
+import math
+import uuid
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import dask.array as da
+import numpy as np
+from scipy import sparse
+
+from dimred_dask.errors import InputError
+from dimred_dask.storage.arrays import Array, StoredArray
+
+Shape: TypeAlias = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class DenseTable:
+    """The first axis is rows; the others are flattened into columns."""
+
+    stored: StoredArray
+    is_sparse = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored.shape[0], math.prod(self.row_shape)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.stored.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.stored.dtype
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def grain(self) -> Shape:
+        """The smallest block that consists of whole chunks."""
+        (rows, *rest), shape = self.stored.chunks, self.stored.shape
+        columns = min(rest[0], shape[1]) * math.prod(shape[2:]) if rest else 1
+        return min(rows, shape[0]), columns
+
+    def block_bytes(self, block: Shape) -> int:
+        return math.prod(block) * self.stored.item_bytes
+
+    def decoding_bytes(self, block: Shape) -> int:
+        """Held beside a block while it is read: a few chunks, both packed and unpacked."""
+        touched = math.prod(-(-size // unit) for size, unit in zip(block, self.grain, strict=True))
+        chunks = touched * -(-self.block_bytes(self.grain) // self.stored.chunk_bytes)
+        return 2 * min(chunks, 4) * self.stored.chunk_bytes
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        if not self.row_shape:
+            return self.stored.read(rows)[:, None]
+        inner = math.prod(self.row_shape[1:])
+        first = columns.start // inner
+        values = self.stored.read(rows, slice(first, -(-columns.stop // inner)))
+        offset = first * inner
+        return values.reshape(len(values), -1)[:, columns.start - offset : columns.stop - offset]
+
+
+@dataclass(frozen=True)
+class SparseTable:
+    """A CSR matrix stored as `data`, `indices` and `indptr`."""
+
+    data: DenseTable
+    indices: DenseTable
+    indptr: DenseTable
+    shape: Shape
+    # Every `step`-th row's offset, from which the fullest block is found. Tasks don't carry it.
+    offsets: Array | None = field(default=None, compare=False)
+    step: int = 1
+    is_sparse = True
+    grain = (1, 1)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        # SciPy has no sparse float16.
+        return np.dtype(np.float32) if self.data.dtype == np.float16 else self.data.dtype
+
+    @property
+    def values(self) -> int:
+        return self.data.shape[0]
+
+    def most_values(self, rows: int) -> int:
+        """An upper bound on the stored values in any `rows` consecutive rows."""
+        assert self.offsets is not None
+        reach = min(len(self.offsets) - 1, -(-rows // self.step) + (self.step > 1))
+        return int((self.offsets[reach:] - self.offsets[:-reach]).max())
+
+    def block_bytes(self, block: Shape) -> int:
+        entry = self.dtype.itemsize + self.indices.dtype.itemsize
+        return self.most_values(block[0]) * entry + 8 * block[0]
+
+    def decoding_bytes(self, block: Shape) -> int:
+        entries = (max(1, self.most_values(block[0])), 1)
+        return max(part.decoding_bytes(entries) for part in (self.data, self.indices))
+
+    def read(self, rows: slice, columns: slice) -> Any:
+        offsets = self.indptr.stored.read(slice(rows.start, rows.stop + 1)).astype(np.int64)
+        entries = slice(int(offsets[0]), int(offsets[-1]))
+        indices = self.indices.stored.read(entries)
+        if len(indices) and not 0 <= indices.min() <= indices.max() < self.shape[1]:
+            raise InputError(
+                f"{self.indices.stored.path} is damaged: rows {rows.start} to {rows.stop - 1} name "
+                f"a column outside 0 to {self.shape[1] - 1}."
+            )
+        block = sparse.csr_array(
+            (
+                self.data.stored.read(entries).astype(self.dtype, copy=False),
+                indices.astype(np.int32, copy=False),
+                (offsets - offsets[0]).astype(np.int32),
+            ),
+            (rows.stop - rows.start, self.shape[1]),
+        )
+        block.sum_duplicates()
+        return block if columns == slice(0, self.shape[1]) else block[:, columns]
+
+
+Table: TypeAlias = DenseTable | SparseTable
+
+
+def unique_name(prefix: str) -> str:
+    """Task names are never reused, so a long-lived cluster cannot serve stale blocks."""
+    return f"{prefix}-{uuid.uuid4().hex}"
+
+
+def region(block_info: dict[Any, Any], which: int | None) -> tuple[slice, ...]:
+    """Where a block lies, from the `block_info` of Dask's `map_blocks`."""
+    return tuple(
+        slice(int(start), int(stop)) for start, stop in block_info[which]["array-location"]
+    )
+
+
+def blocked(table: Table, block: Shape) -> da.Array:
+    """The table as a Dask array. Each task reads its own block from the store."""
+    meta: Any = np.empty((0, 0), table.dtype)
+    if isinstance(table, SparseTable):
+        table, meta = replace(table, offsets=None), sparse.csr_array(meta)
+    chunks = da.core.normalize_chunks(block, table.shape)
+    return da.map_blocks(partial(_read, table), chunks=chunks, meta=meta, name=unique_name("read"))
+
+
+def _read(table: Table, block_info: dict[Any, Any]) -> Any:
+    return table.read(*region(block_info, None))

@@ -1,0 +1,1 @@
+"""The `dimred` command: one small Click file per subcommand."""

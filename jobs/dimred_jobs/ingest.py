@@ -1,0 +1,32 @@
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dimred_dask.settings import IngestSettings, RunSettings
+from dimred_jobs.commands import run
+from dimred_jobs.options import json_option, options_of, quiet_option, settings_from
+
+if TYPE_CHECKING:
+    from dimred_dask.runs.job import Job
+
+
+@click.command("ingest")
+@click.argument("source")
+@click.argument("output", metavar="OUT")
+@options_of(IngestSettings, RunSettings, without=["seed"])
+@json_option
+@quiet_option
+def command(source: str, output: str, **options: Any) -> None:
+    """Convert a file or a named data set to Zarr.
+
+    SOURCE is a .npy file, an MNIST-style IDX file (either may be gzipped), or a name such as
+    torchvision:MNIST. OUT receives X, and labels if there are any.
+    """
+    settings = settings_from(IngestSettings, options)
+
+    def make_job() -> "Job":
+        from dimred_dask.runs.ingest import IngestJob
+
+        return IngestJob(source, settings)
+
+    run(make_job, output, options, worker_modules=[])

@@ -1,0 +1,61 @@
+"""The `dimred` command group, and how its failures end."""
+
+import errno
+import signal
+import sys
+from types import FrameType
+
+import click
+
+import dimred_dask
+from dimred_dask.errors import DimredError
+from dimred_jobs import demo, info, ingest, lda, pca, predict, reconstruct, score, transform
+
+COMMANDS = (ingest, pca, lda, transform, reconstruct, predict, score, info, demo)
+
+
+class _Group(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_Group,
+    commands=[module.command for module in COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(dimred_dask.__version__, prog_name="dimred")
+def dimred() -> None:
+    """Dimensionality reduction for data that outgrows memory: Zarr in, Zarr out."""
+
+
+class _Stopped(BaseException):
+    """Unlike KeyboardInterrupt, no library treats this as its own."""
+
+
+def _stop(number: int, _: FrameType | None) -> None:
+    # A second Ctrl-C must not cut the clean-up short.
+    for stopping in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stopping, signal.SIG_IGN)
+    raise _Stopped(number)
+
+
+def main() -> None:
+    for stopping in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stopping) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(stopping, _stop)
+    try:
+        dimred(prog_name="dimred")
+    except DimredError as error:
+        _fail(f"Error: {error}", error.exit_status)
+    except MemoryError:
+        _fail("Error: The run ran out of memory. Give it more, or fewer threads.", 1)
+    except OSError as error:
+        _fail(f"Error: {error}", 2 if error.errno == errno.EACCES else 1)
+    except _Stopped as stopped:
+        _fail("Interrupted.", 128 + stopped.args[0])
+
+
+def _fail(message: str, status: int) -> None:
+    click.echo(message, err=True)
+    sys.exit(status)
