@@ -18,6 +18,7 @@ from dimred_dask.runs.job import Job
 from dimred_dask.runs.plan import Layout, Needs, companion_layout
 from dimred_dask.settings import InputSettings
 from dimred_dask.storage import results
+from dimred_dask.storage.arrays import StoredArray
 from dimred_dask.storage.inputs import open_input
 from dimred_dask.storage.labels import as_text
 from dimred_dask.storage.publish import Staging
@@ -60,14 +61,16 @@ class BlockwiseJob(Job):
     ) -> dict[str, Any]:
         """Returns the metrics of the pass. `row_shape` is that of reconstructed rows."""
         mapping, rows = Mapping(action, self.missing), values.shape[0]
+        targets = {}
         for name, empty in runner.fetch(Mapping.preview, mapping, model, values.dtype).items():
             tail = row_shape if name == "X" else empty.shape[1:]
             dimensions = results.row_dimensions(tail)
             if name in SECOND_DIMENSIONS:
                 dimensions = ("row", SECOND_DIMENSIONS[name])
-            shape, chunk_rows = (rows, *tail), _chunk_rows(values)
-            results.create_array(staging.result / name, shape, empty.dtype, dimensions, chunk_rows)
-        parts = map_blocks(partial(_write_block, staging.result, mapping), values, model)
+            targets[name] = results.create_array(
+                staging.result / name, (rows, *tail), empty.dtype, dimensions, _chunk_rows(values)
+            )
+        parts = map_blocks(partial(_write_block, targets, mapping), values, model)
         skipped = runner.fetch(int, runner.fold("write", parts, _total, fan_in=64))
         for name, table in self.companions.items():
             _copy(runner, staging, name, table)
@@ -87,21 +90,27 @@ def _chunk_rows(values: da.Array) -> int | None:
 
 
 def _copy(runner: Runner, staging: Staging, name: str, table: DenseTable) -> None:
-    values, target = read_blocks(runner, staging, companion_layout(table)), staging.result / name
-    results.create_array(target, table.shape[:1], table.dtype, ("row",), _chunk_rows(values))
+    values = read_blocks(runner, staging, companion_layout(table))
+    target = results.create_array(
+        staging.result / name, table.shape[:1], table.dtype, ("row",), _chunk_rows(values)
+    )
     runner.drain(f"copy {name}", map_blocks(partial(_copy_block, target), values))
 
 
-def _copy_block(target: Path, block: Array, block_info: dict[Any, Any]) -> None:
+def _copy_block(target: StoredArray, block: Array, block_info: dict[Any, Any]) -> None:
     results.write_rows(target, region(block_info, 0)[0].start, as_text(block))
 
 
 def _write_block(
-    folder: Path, mapping: Mapping, block: Block, model: Model, block_info: dict[Any, Any]
+    targets: dict[str, StoredArray],
+    mapping: Mapping,
+    block: Block,
+    model: Model,
+    block_info: dict[Any, Any],
 ) -> int:
     outputs = mapping.apply(block, model)
     for name, values in outputs.items():
-        results.write_rows(folder / name, region(block_info, 0)[0].start, values)
+        results.write_rows(targets[name], region(block_info, 0)[0].start, values)
     return int(outputs["skipped"].sum()) if "skipped" in outputs else 0
 
 

@@ -69,13 +69,15 @@ class IngestJob(Job):
         return {"metrics": {"rows": self.rows.shape[0]}}
 
 
-def _write(runner: Runner, stream: Stream, target: Path, tail: tuple[int, ...], step: int) -> None:
+def _write(runner: Runner, stream: Stream, path: Path, tail: tuple[int, ...], step: int) -> None:
     """Threads compress and write while the next block is read."""
     rows = stream.shape[0]
-    results.create_array(target, (rows, *tail), stream.dtype, results.row_dimensions(tail), step)
+    target = results.create_array(
+        path, (rows, *tail), stream.dtype, results.row_dimensions(tail), step
+    )
     pending: deque[Future[None]] = deque()
     with (
-        runner.progress.stage(f"write {target.name}", -(-rows // step)) as tick,
+        runner.progress.stage(f"write {path.name}", -(-rows // step)) as tick,
         ThreadPoolExecutor(runner.threads) as pool,
     ):
         for number, block in enumerate(stream.blocks(step)):

@@ -130,6 +130,7 @@ class Needs:
             memory = self._base(capacity, peak)
             kept = fit.count * fit.block_bytes
             keep = kept + capacity.workers * memory < KEPT_SHARE * capacity.spare
+            keep &= not fit.copy_bytes or table.is_sparse  # the system caches a raw scratch copy
             memory += keep * -(-fit.count // capacity.workers) * fit.block_bytes
             yield Plan(capacity, route, fit, write, keep, memory)
 

@@ -1,8 +1,9 @@
-"""One Zarr array on disk: opening it, and reading it with damage reported by chunk."""
+"""One Zarr array on disk: reading it with damage reported by chunk, and writing whole chunks."""
 
 import itertools
 import math
 import threading
+import uuid
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +16,14 @@ from numpy.typing import NDArray
 from zarr.buffer.cpu import NDBuffer
 
 from dimred_dask.errors import DimredError, InputError
+from dimred_dask.storage.plain_chunks import RAW, PlainChunks
 
 Array: TypeAlias = NDArray[Any]
+Spans: TypeAlias = tuple[slice, ...]
 TEXT_BYTES = 64  # what one string is taken to occupy
+# The zarrs codecs are ten times quicker than Zarr's on small chunks, and slower on parts of large.
+LEAST_PLAIN_BYTES = 64_000
+MOST_ZARRS_BYTES = 4_000_000
 
 _opening = threading.Lock()  # Zarr's configuration is shared by all threads
 
@@ -48,17 +54,6 @@ def open_node(path: Path) -> Any:
         raise InputError(f"Cannot read the Zarr metadata of {path}: {error}") from error
 
 
-def open_array(path: Path, mode: Any, *, compiled: bool) -> Any:
-    """`compiled` picks the zarrs codecs, which are ten times faster on small chunks."""
-    config: dict[str, Any] = {"array.write_empty_chunks": True}
-    if compiled:
-        config["codec_pipeline.path"] = "zarrs.ZarrsCodecPipeline"
-    with _opening, zarr.config.set(config), warnings.catch_warnings():
-        # zarrs hands codecs that it lacks to Zarr's own pipeline, and warns that it does.
-        warnings.filterwarnings("ignore", "Array is unsupported")
-        return zarr.open_array(path, mode=mode)
-
-
 @dataclass(frozen=True)
 class StoredArray:
     """Describes an array without holding it open, so tasks can carry it."""
@@ -68,7 +63,8 @@ class StoredArray:
     dtype: np.dtype[Any]
     chunks: tuple[int, ...]  # the unit that is decoded: the inner chunk of a shard
     files: tuple[int, ...]  # the unit that is stored: the shard, or else the chunk
-    compiled: bool
+    is_native: bool  # numbers in C order and this machine's byte order
+    plain: PlainChunks | None
 
     @classmethod
     def of(cls, array: Any, path: Path) -> "StoredArray":
@@ -77,10 +73,11 @@ class StoredArray:
         except NotImplementedError:
             raise InputError(f"{path} has chunks of varying size, which cannot be read.") from None
         dtype = np.dtype(array.dtype)
-        plain = dtype.isnative and getattr(array.metadata, "order", "C") == "C"
-        compiled = plain and dtype.kind in "biuf" and array.metadata.fill_value is not None
-        native = dtype if dtype.isnative else dtype.newbyteorder("=")
-        return cls(path, array.shape, native, chunks, files, compiled)
+        is_native = dtype.isnative and getattr(array.metadata, "order", "C") == "C"
+        is_native &= dtype.kind in "biuf" and array.metadata.fill_value is not None
+        plain = PlainChunks.of(array.metadata) if is_native else None
+        dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+        return cls(path, array.shape, dtype, chunks, files, is_native, plain)
 
     @property
     def item_bytes(self) -> int:
@@ -93,42 +90,96 @@ class StoredArray:
     def read(self, *spans: slice) -> Array:
         """The region given by a span for each leading axis."""
         spans += tuple(slice(0, length) for length in self.shape[len(spans) :])
+        if self.plain is None or self.chunk_bytes < LEAST_PLAIN_BYTES:
+            return self._read_with_zarr(spans)
+        values, spare = np.empty(_extent(spans), self.dtype), np.empty(self.chunks, self.dtype)
+        for place, in_chunk, in_values in self._pieces(spans):
+            target = values[in_values]
+            is_direct = target.shape == self.chunks and target.flags.c_contiguous
+            if not self.plain.read(
+                self.plain.file(self.path, place), target if is_direct else spare
+            ):
+                target[:] = self._read_with_zarr(self._overlap(place, spans))
+            elif not is_direct:
+                target[:] = spare[in_chunk]
+        return values
+
+    def write(self, spans: Spans, values: Array) -> None:
+        """The region must consist of whole chunks: tasks that shared one would lose rows."""
+        for span, size, length in zip(spans, self.files, self.shape, strict=True):
+            if span.start % size or (span.stop % size and span.stop != length):
+                raise ValueError(f"{spans} does not consist of whole chunks of {self.files}")
+        values = values.astype(self.dtype, copy=False)
+        if self.plain is None or self.plain.compressor != RAW:
+            self._open("r+")[spans] = values
+            return
+        chunk = np.zeros(self.chunks, self.dtype)
+        for place, in_chunk, in_values in self._pieces(spans):
+            chunk[in_chunk] = values[in_values]
+            file = self.plain.file(self.path, place)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            # A task can run twice, and its second run must not show a reader half a file.
+            draft = file.with_name(f".{uuid.uuid4().hex}")
+            draft.write_bytes(chunk.data)
+            draft.rename(file)
+
+    def _open(self, mode: Any) -> Any:
+        config: dict[str, Any] = {"array.write_empty_chunks": True}
+        if self.is_native and mode == "r" and self.chunk_bytes < MOST_ZARRS_BYTES:
+            config["codec_pipeline.path"] = "zarrs.ZarrsCodecPipeline"
+        with _opening, zarr.config.set(config), warnings.catch_warnings():
+            # zarrs hands codecs that it lacks to Zarr's own pipeline, and warns that it does.
+            warnings.filterwarnings("ignore", "Array is unsupported")
+            try:
+                return zarr.open_array(self.path, mode=mode)
+            except FileNotFoundError:
+                raise DimredError(f"{self.path} is gone, or a worker cannot see it.") from None
+
+    def _read_with_zarr(self, spans: Spans) -> Array:
+        array = self._open("r")
         try:
-            array = open_array(self.path, "r", compiled=self.compiled)
-        except FileNotFoundError:
-            raise DimredError(f"{self.path} is gone, or a worker cannot see it.") from None
-        try:
-            return self._read(array, spans)
+            return self._select(array, spans)
         except MemoryError:
             raise
         except Exception:
-            for place in self._files_within(spans):
+            for place, _, _ in self._pieces(spans):
                 try:
-                    self._read(array, self._overlap(place, spans))
+                    self._select(array, self._overlap(place, spans))
                 except Exception as error:
                     name = self.path / array.metadata.encode_chunk_key(place)
-                    state = "unreadable" if isinstance(error, PermissionError) else "damaged"
-                    raise InputError(f"The chunk {name} is {state}: {error}") from error
+                    raise InputError(
+                        f"The chunk {name} is damaged or unreadable: {error}"
+                    ) from error
             raise
 
-    def _read(self, array: Any, spans: tuple[slice, ...]) -> Array:
-        shape = tuple(span.stop - span.start for span in spans)
-        if not self.compiled or 0 in shape:
+    def _select(self, array: Any, spans: Spans) -> Array:
+        if not self.is_native or 0 in _extent(spans):
             return np.ascontiguousarray(array[spans]).astype(self.dtype, copy=False)
-        values = np.empty(shape, self.dtype)
+        values = np.empty(_extent(spans), self.dtype)
         array.get_basic_selection(spans, out=NDBuffer(values))
         return values
 
-    def _files_within(self, spans: tuple[slice, ...]) -> Iterator[tuple[int, ...]]:
-        return itertools.product(
-            *(
-                range(span.start // size, -(-span.stop // size))
-                for span, size in zip(spans, self.files, strict=True)
-            )
+    def _pieces(self, spans: Spans) -> Iterator[tuple[tuple[int, ...], Spans, Spans]]:
+        """Each file that the region touches, and where their overlap lies in the two."""
+        indices = (
+            range(span.start // size, -(-span.stop // size))
+            for span, size in zip(spans, self.files, strict=True)
         )
+        for place in itertools.product(*indices):
+            overlap = self._overlap(place, spans)
+            corner = [index * size for index, size in zip(place, self.files, strict=True)]
+            yield place, _moved(overlap, corner), _moved(overlap, [span.start for span in spans])
 
-    def _overlap(self, place: tuple[int, ...], spans: tuple[slice, ...]) -> tuple[slice, ...]:
+    def _overlap(self, place: tuple[int, ...], spans: Spans) -> Spans:
         return tuple(
             slice(max(span.start, index * size), min(span.stop, (index + 1) * size))
             for index, size, span in zip(place, self.files, spans, strict=True)
         )
+
+
+def _extent(spans: Spans) -> tuple[int, ...]:
+    return tuple(span.stop - span.start for span in spans)
+
+
+def _moved(spans: Spans, origin: list[int]) -> Spans:
+    return tuple(slice(s.start - by, s.stop - by) for s, by in zip(spans, origin, strict=True))

@@ -14,7 +14,7 @@ import numpy as np
 import zarr
 from scipy import sparse
 
-from dimred_dask.storage.arrays import StoredArray, open_array
+from dimred_dask.storage.arrays import StoredArray
 from dimred_dask.storage.tables import DenseTable, Shape, SparseTable, Table, blocked, region
 
 TILE_BYTES = 32_000_000
@@ -105,6 +105,4 @@ def _scratch_type(dtype: np.dtype[Any]) -> Any:
 
 
 def _write(stored: StoredArray, tile: Any, block_info: dict[Any, Any]) -> None:
-    values = tile.toarray() if sparse.issparse(tile) else tile
-    target = open_array(stored.path, "r+", compiled=stored.compiled)
-    target[region(block_info, 0)] = values.astype(stored.dtype, copy=False)
+    stored.write(region(block_info, 0), tile.toarray() if sparse.issparse(tile) else tile)

@@ -11,7 +11,7 @@ import numpy as np
 import zarr
 
 from dimred_dask.errors import InputError
-from dimred_dask.storage.arrays import Array, StoredArray, is_node, open_array, open_node
+from dimred_dask.storage.arrays import Array, StoredArray, is_node, open_node
 from dimred_dask.storage.inventory import Absence, take_inventory
 
 FORMAT = 1
@@ -61,12 +61,12 @@ def create_array(
     dtype: np.dtype[Any],
     dimensions: tuple[str, ...],
     chunk_rows: int | None = None,
-) -> None:
+) -> StoredArray:
     """A checksummed array, chunked along its first axis only."""
     is_text = dtype.kind in "OSTU"
     if chunk_rows is None:
         chunk_rows = CHUNK_BYTES // max(1, math.prod(shape[1:]) * dtype.itemsize)
-    zarr.create_array(
+    array = zarr.create_array(
         path,
         shape=shape,
         chunks=tuple(max(1, size) for size in (min(chunk_rows, shape[0]), *shape[1:])),
@@ -74,21 +74,19 @@ def create_array(
         compressors=zarr.codecs.ZstdCodec(level=1, checksum=True),
         dimension_names=dimensions,
     )
+    return StoredArray.of(array, path)
 
 
-def write_rows(path: Path, start: int, values: Array) -> None:
-    """Write whole chunks, those that hold only the fill value included."""
-    target = open_array(path, "r+", compiled=False)
-    stop, size = start + len(values), target.chunks[0]
-    if start % size or (stop % size and stop != target.shape[0]):
-        raise ValueError(f"rows {start} to {stop} would share a chunk of {size} rows with others")
-    target[start:stop] = values.astype(target.dtype, copy=False).reshape(-1, *target.shape[1:])
+def write_rows(target: StoredArray, start: int, values: Array) -> None:
+    """Rows may be given flat."""
+    spans = (slice(start, start + len(values)), *(slice(0, size) for size in target.shape[1:]))
+    target.write(spans, values.reshape(-1, *target.shape[1:]))
 
 
 def write_array(path: Path, values: Array, dimensions: tuple[str, ...]) -> None:
-    create_array(path, values.shape, values.dtype, dimensions)
+    target = create_array(path, values.shape, values.dtype, dimensions)
     if values.size:
-        write_rows(path, 0, values)
+        write_rows(target, 0, values)
 
 
 def row_dimensions(row_shape: tuple[int, ...]) -> tuple[str, ...]:
@@ -99,7 +97,8 @@ def row_dimensions(row_shape: tuple[int, ...]) -> tuple[str, ...]:
 
 def write_model(path: Path, parts: dict[str, Any], dimensions: dict[str, tuple[str, ...]]) -> str:
     """Arrays become Zarr arrays and the rest attributes. Returns the model's digest."""
-    zarr.create_group(path, attributes={k: v for k, v in parts.items() if k not in dimensions})
+    attributes = {name: part for name, part in parts.items() if name not in dimensions}
+    zarr.create_group(path, attributes=attributes, overwrite=True)
     for name, names in dimensions.items():
         write_array(path / name, parts[name], names)
     return model_digest(parts)

@@ -50,10 +50,14 @@ class DenseTable:
         return math.prod(block) * self.stored.item_bytes
 
     def decoding_bytes(self, block: Shape) -> int:
-        """Held beside a block while it is read: a few chunks, both packed and unpacked."""
+        """Held beside a block while it is read: chunks, both packed and unpacked."""
+        chunk = self.stored.chunk_bytes
+        if self.stored.plain:
+            is_whole = self.stored.chunks[1:] == self.row_shape and block[1] == self.shape[1]
+            # Only the last block, a short one, then needs a chunk to decode into.
+            return chunk if is_whole and block[0] == self.stored.chunks[0] else 2 * chunk
         touched = math.prod(-(-size // unit) for size, unit in zip(block, self.grain, strict=True))
-        chunks = touched * -(-self.block_bytes(self.grain) // self.stored.chunk_bytes)
-        return 2 * min(chunks, 4) * self.stored.chunk_bytes
+        return 2 * chunk * min(touched * -(-self.block_bytes(self.grain) // chunk), 10)
 
     def read(self, rows: slice, columns: slice) -> Array:
         if not self.row_shape:
