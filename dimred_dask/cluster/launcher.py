@@ -3,6 +3,7 @@
 Started first, it loads the workers' libraries while the driver loads its own.
 """
 
+import gc
 import os
 import signal
 from collections.abc import Iterator, Sequence
@@ -11,8 +12,9 @@ from multiprocessing import forkserver, resource_tracker
 
 import psutil
 
-WORKER_ENVIRONMENT = {
-    # Block tasks use one core each.
+MODULES_VARIABLE = "DIMRED_WORKER_MODULES"
+ENVIRONMENT = {
+    # Block tasks use one core each, and the driver's idle BLAS threads would only spin.
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -30,26 +32,51 @@ def worker_launcher(modules: Sequence[str]) -> Iterator[None]:
     """On leaving, the launcher and every worker forked from it are gone."""
     resource_tracker.ensure_running()
     before = psutil.Process().children()
-    environment = os.environ.copy()
-    # Children inherit the mask, so Ctrl-C reaches the driver alone and it ends them in order.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    started: list[psutil.Process] = []
     try:
-        try:
-            os.environ.update(WORKER_ENVIRONMENT)
-            forkserver.set_forkserver_preload(["distributed", *modules])
-            forkserver.ensure_running()
-            started = [child for child in psutil.Process().children() if child not in before]
-        finally:
-            for name in WORKER_ENVIRONMENT:
-                del os.environ[name]
-            os.environ.update(environment)
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with _environment(ENVIRONMENT | {MODULES_VARIABLE: " ".join(modules)}):
+            # Children inherit the mask, so Ctrl-C reaches the driver alone and it ends them.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+            try:
+                forkserver.set_forkserver_preload(["dimred_dask.cluster.preload"])
+                forkserver.ensure_running()
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            yield
+    finally:
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if child not in before and "multiprocessing.forkserver" in " ".join(
+                    child.cmdline()
+                ):
+                    _kill_with_children(child)
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Importing makes no garbage, yet the collector spends a quarter of the time on it."""
+    gc.disable()
+    try:
         yield
     finally:
-        for launcher in started:
-            with suppress(psutil.NoSuchProcess):
-                for worker in launcher.children():
-                    with suppress(psutil.NoSuchProcess):
-                        worker.kill()
-                launcher.kill()
+        gc.freeze()
+        gc.enable()
+
+
+def _kill_with_children(launcher: psutil.Process) -> None:
+    launcher.suspend()  # so that it forks no worker meanwhile
+    for worker in launcher.children():
+        with suppress(psutil.NoSuchProcess):
+            worker.kill()
+    launcher.kill()
+
+
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    previous = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(previous)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import dask
 import dask.array as da
+import dask.threaded
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
@@ -70,10 +71,10 @@ class Runner:
         return None
 
     def _persist(self, collection: Any) -> Any:
-        return collection.persist(scheduler="threads", num_workers=self.threads)
+        return collection.persist(scheduler=dask.threaded.get, num_workers=self.threads)
 
     def _compute(self, task: Delayed) -> Any:
-        return task.compute(scheduler="sync")
+        return task.compute(scheduler=dask.get)
 
     def _stage(self, name: str, total: int) -> AbstractContextManager[Tick]:
         """Gives what a task calls, wherever it runs, to say that its block is done."""

@@ -39,6 +39,8 @@ LOCAL_CONFIG: dict[str, Any] = {
     "distributed.worker.memory.spill": False,
     "distributed.worker.profile.enabled": False,
     "distributed.worker.http.routes": [],
+    # The scheduler shares its cores with the workers; tasks in hand cover its delays.
+    "distributed.scheduler.worker-saturation": 2.0,
     "distributed.scheduler.active-memory-manager.start": False,
 }
 

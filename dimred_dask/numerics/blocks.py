@@ -19,6 +19,11 @@ def spans(length: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
 
 
+def even_spans(length: int, most: int) -> Iterator[slice]:
+    """As few spans as `spans` gives, but without a short last one."""
+    return spans(length, -(-length // -(-length // most)))
+
+
 def row_tiles(rows: int, width: int) -> Iterator[slice]:
     """Spans of rows whose float64 copies stay small."""
     return spans(rows, max(1, TILE_BYTES // (8 * width)))

@@ -18,7 +18,7 @@ def is_complete(block: Block) -> bool:
         # BLAS reads faster than isfinite does, and any bad value spoils the product.
         flat = values.ravel(order="K")
         with np.errstate(all="ignore"):
-            if np.isfinite(flat @ flat):
+            if np.isfinite(np.dot(flat, flat)):
                 return True
     return bool(np.isfinite(values).all())
 

@@ -12,6 +12,7 @@ from dimred_dask.numerics.blocks import (
     Array,
     Block,
     dense,
+    even_spans,
     is_thin,
     membership,
     sample_means,
@@ -19,7 +20,7 @@ from dimred_dask.numerics.blocks import (
     spans,
 )
 
-GRAM_ROWS = 4096  # enough for BLAS to reach its peak; few enough for float32 sums
+GRAM_ROWS = 5120  # enough for BLAS to reach its peak; few enough for float32 sums
 # Rows are centred on the mean of every 32nd, so the later correction cancels at most 5 bits.
 SAMPLE_STEP = 32
 FLOAT32_FLOOR, FLOAT32_CEILING = 1e-24, 1e30
@@ -86,12 +87,12 @@ def _dense_products(
     shifts = sample_means(block, groups, count, SAMPLE_STEP).astype(precision)
     sums, scatter = np.zeros((count, columns)), np.zeros((columns, columns))
     buffer = np.empty((min(rows, GRAM_ROWS), columns), precision)
-    product = np.empty((columns, columns), precision)
-    for span in spans(rows, GRAM_ROWS):
+    product = np.empty_like(scatter, precision)
+    for span in even_spans(rows, GRAM_ROWS):
         tile = buffer[: span.stop - span.start]
         if count == 1:
             np.subtract(dense(block[span]), shifts, out=tile, dtype=precision)
-            sums += np.ones(len(tile), precision) @ tile
+            sums += np.dot(np.ones(len(tile), precision), tile)
         else:
             np.take(shifts, groups[span], axis=0, out=tile, mode="clip")
             np.subtract(dense(block[span]), tile, out=tile, dtype=precision)

@@ -7,7 +7,7 @@ import numpy as np
 
 from dimred_dask.numerics.blocks import Array, Block, dense, is_thin, shift_full_columns, spans
 
-TILE_VALUES = 1 << 18
+TILE_VALUES = 1 << 19
 TILE_COLUMNS = 1024
 
 
@@ -62,7 +62,7 @@ class Centred:
     def _tiles(self) -> Iterator[tuple[slice, slice, Array]]:
         height, width = self.block.shape
         step = TILE_VALUES // min(width, TILE_COLUMNS)
-        buffer = np.empty(TILE_VALUES, self.precision)
+        buffer = np.empty(min(TILE_VALUES, height * width), self.precision)
         for rows in spans(height, step):
             band = self.block[rows]
             for columns in spans(width, TILE_COLUMNS):

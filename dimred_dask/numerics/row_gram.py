@@ -5,43 +5,49 @@ from typing import Any
 
 import numpy as np
 
-from dimred_dask.numerics.blocks import Array, spans
+from dimred_dask.numerics.blocks import Array, even_spans, spans
 from dimred_dask.numerics.columns import ColumnMoments
-from dimred_dask.numerics.moments import GRAM_ROWS, left_float32_range
+from dimred_dask.numerics.moments import GRAM_ROWS, SAMPLE_STEP, left_float32_range
 
 TILE_VALUES = 1 << 21
+BAND_VALUES = 1 << 16  # stays in cache between the steps that centre it
 
 
 def column_spans(block: Array) -> Iterator[slice]:
-    return spans(block.shape[1], max(GRAM_ROWS, TILE_VALUES // len(block)))
+    return even_spans(block.shape[1], max(GRAM_ROWS, TILE_VALUES // len(block)))
 
 
-def scaled_tiles(
+def shifted_tiles(
     block: Array, standardize: bool, precision: Any
 ) -> Iterator[tuple[Array, ColumnMoments]]:
-    """Runs of columns, centred and scaled, each with its moments. A tile lasts until the next."""
+    """Runs of columns, scaled and nearly centred, with their moments. Each lasts until the next.
+
+    What is left of the means is the same in every row, so `centre` takes it off the product.
+    """
     rows, buffer = len(block), np.empty(0, precision)
     for span in column_spans(block):
         values = block[:, span]
         if values.size > buffer.size:
             buffer = np.empty(values.size, precision)
         tile = buffer[: values.size].reshape(values.shape)
+        sums, squares = np.zeros((2, values.shape[1]))
         with np.errstate(over="ignore", invalid="ignore"):
-            # A value of the column is an exact first shift; the second takes off the rest.
-            sample = np.subtract(values[::32], values[0], dtype=np.float64)
-            shift = (values[0] + sample.mean(axis=0)).astype(precision)
-            np.subtract(values, shift, out=tile, dtype=precision)
-            drift = np.ones(rows, precision) @ tile / rows
-            tile -= drift
-            squares = sum(
-                np.einsum("ij,ij->j", tile[band], tile[band]).astype(np.float64)
-                for band in spans(rows, 64)
-            )
-        if precision == np.float32 and left_float32_range(tile, np.asarray(squares)):
-            yield from scaled_tiles(values, standardize, np.float64)
+            offsets = np.subtract(values[::SAMPLE_STEP], values[0], dtype=np.float64)
+            shift = (values[0] + offsets.mean(axis=0)).astype(precision)
+            for band in spans(rows, max(16, BAND_VALUES // values.shape[1])):
+                part = np.subtract(values[band], shift, out=tile[band], dtype=precision)
+                sums += np.dot(np.ones(len(part), precision), part)
+                squares += np.einsum("ij,ij->j", part, part)
+        if precision == np.float32 and left_float32_range(tile, squares):
+            yield from shifted_tiles(values, standardize, np.float64)
             continue
-        means = shift.astype(np.float64) + drift
-        moments = ColumnMoments(np.full(len(means), rows), means, np.asarray(squares))
+        squares = np.maximum(squares - sums**2 / rows, 0)
+        moments = ColumnMoments(np.full(len(sums), rows), shift + sums / rows, squares)
         if standardize:
             tile /= moments.scale(True).astype(precision)
         yield tile, moments
+
+
+def centre(matrix: Array) -> Array:
+    """Take each column's mean off."""
+    return matrix - matrix.mean(axis=0)

@@ -6,14 +6,13 @@ bounds here; blocks are validated when they are read.
 
 from typing import Any
 
-import numba
 import numpy as np
 
 from dimred_dask.numerics.blocks import Array, Block, float_type
+from dimred_dask.numerics.compiled import kernel, prefetch
 
-kernel = numba.njit(nogil=True, cache=True, fastmath={"contract"})
-# Entries regrouped by column at a time: about what the second-level cache holds.
-GRAM_TILE = 1 << 16
+GRAM_TILE = 1 << 19  # entries regrouped by column at a time
+LOOK_AHEAD = 4
 
 
 def _parts(block: Block) -> tuple[Array, Array, Array]:
@@ -65,7 +64,7 @@ def column_moments(block: Block) -> tuple[Array, Array, Array, Array]:
 def _add_upper_gram(values: Any, indices: Any, offsets: Any, product: Any, tile: int) -> None:
     # Entries are visited column by column, so one row of the product stays in the first cache.
     rows, columns = len(offsets) - 1, len(product)
-    runs = np.empty((tile + columns, 2), np.uint64)
+    runs = np.zeros((tile + columns + LOOK_AHEAD, 2), np.uint32)
     cursors = np.empty(columns + 1, np.uint64)
     one = np.uint64(1)
     first = 0
@@ -84,7 +83,11 @@ def _add_upper_gram(values: Any, indices: Any, offsets: Any, product: Any, tile:
                 runs[slot, 0], runs[slot, 1] = entry, offsets[row + 1]
                 cursors[indices[entry]] = slot + one
         for slot in range(offsets[last] - offsets[first]):
-            start, stop = runs[slot, 0], runs[slot, 1]
+            start, stop = np.uint64(runs[slot, 0]), np.uint64(runs[slot, 1])
+            for line in range(0, 48, 16):
+                ahead = np.int64(runs[np.int64(slot) + LOOK_AHEAD, 0]) + line
+                prefetch(values, ahead)
+                prefetch(indices, ahead)
             target, weight = product[indices[start]], np.float64(values[start])
             for entry in range(start, stop):
                 target[indices[entry]] += weight * values[entry]

@@ -14,8 +14,9 @@ from dimred_dask.methods.base import Model
 from dimred_dask.methods.mapping import Mapping
 from dimred_dask.methods.rows import refuse_missing
 from dimred_dask.numerics.blocks import Array, Block
+from dimred_dask.numerics.products import add
 from dimred_dask.runs.job import Job
-from dimred_dask.runs.plan import Layout, Needs, companion_layout
+from dimred_dask.runs.plan import Layout, Needs, row_layout
 from dimred_dask.settings import InputSettings
 from dimred_dask.storage import results
 from dimred_dask.storage.arrays import StoredArray
@@ -23,7 +24,7 @@ from dimred_dask.storage.inputs import open_input
 from dimred_dask.storage.labels import as_text
 from dimred_dask.storage.publish import Staging
 from dimred_dask.storage.restage import restage
-from dimred_dask.storage.tables import DenseTable, blocked, region
+from dimred_dask.storage.tables import DenseTable, blocked, gathered, region
 
 SECOND_DIMENSIONS = {"embedding": "component", "probabilities": "class"}
 
@@ -46,8 +47,18 @@ class BlockwiseJob(Job):
         copies = drops_rows or self.missing != "error"
         return Needs(self.source.table, list(self.companions.values()), copies)
 
-    def values(self, runner: Runner, staging: Staging, layout: Layout) -> da.Array:
-        values = read_blocks(runner, staging, layout)
+    def values(
+        self, runner: Runner, staging: Staging, layout: Layout, keep: bool = False
+    ) -> da.Array:
+        """With `keep`, the input is read now and held in the workers' memory."""
+        if keep and layout.copy_bytes:
+            rows = self._checked(read_blocks(runner, staging, row_layout(layout.table)))
+            held = runner.fold("read", map_blocks(_alone, rows), add, fan_in=64)
+            return gathered(held, layout.table, layout.block)
+        values = self._checked(read_blocks(runner, staging, layout))
+        return runner.keep("read", values) if keep else values
+
+    def _checked(self, values: da.Array) -> da.Array:
         return refuse_missing(values, str(self.source.path)) if self.missing == "error" else values
 
     def write_outputs(
@@ -71,14 +82,15 @@ class BlockwiseJob(Job):
                 staging.result / name, (rows, *tail), empty.dtype, dimensions, _chunk_rows(values)
             )
         parts = map_blocks(partial(_write_block, targets, mapping), values, model)
-        skipped = runner.fetch(int, runner.fold("write", parts, _total, fan_in=64))
+        skipped = runner.fetch(int, runner.fold("write", parts, add, fan_in=64))
         for name, table in self.companions.items():
             _copy(runner, staging, name, table)
         return {"rows": rows, "skipped_rows": skipped}
 
 
 def read_blocks(runner: Runner, staging: Staging, layout: Layout) -> da.Array:
-    copies, table = restage(layout.table, layout.block, staging.scratch / uuid.uuid4().hex)
+    scratch = staging.scratch / uuid.uuid4().hex
+    copies, table = restage(layout.table, layout.block, scratch, layout.by_columns)
     for copy in copies:
         runner.drain("copy to scratch", copy)
     return blocked(table, layout.block)
@@ -90,7 +102,7 @@ def _chunk_rows(values: da.Array) -> int | None:
 
 
 def _copy(runner: Runner, staging: Staging, name: str, table: DenseTable) -> None:
-    values = read_blocks(runner, staging, companion_layout(table))
+    values = read_blocks(runner, staging, row_layout(table))
     target = results.create_array(
         staging.result / name, table.shape[:1], table.dtype, ("row",), _chunk_rows(values)
     )
@@ -114,5 +126,5 @@ def _write_block(
     return int(outputs["skipped"].sum()) if "skipped" in outputs else 0
 
 
-def _total(*counts: int) -> int:
-    return sum(counts)
+def _alone(block: Block) -> tuple[Block]:
+    return (block,)

@@ -55,9 +55,7 @@ class FitJob(BlockwiseJob):
     def execute(self, runner: Runner, staging: Staging) -> dict[str, Any]:
         plan, codes = self.chosen_plan, None
         assert plan.fit is not None and plan.route is not None
-        values = self.values(runner, staging, plan.fit)
-        if plan.keep:
-            values = runner.keep("read", values)
+        values = self.values(runner, staging, plan.fit, plan.keep)
         if self.problem.classes is not None:
             assert self.source.labels is not None
             layout = Layout(self.source.labels, (plan.fit.block[0], 1))

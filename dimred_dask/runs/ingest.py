@@ -10,7 +10,7 @@ from typing import Any
 from dimred_dask.cluster.resources import Capacity
 from dimred_dask.cluster.runner import Runner
 from dimred_dask.runs.job import Job
-from dimred_dask.runs.plan import BLOCK_BYTES, IDLE_BYTES
+from dimred_dask.runs.plan import IDLE_BYTES, SMALL_BLOCK_BYTES
 from dimred_dask.settings import IngestSettings
 from dimred_dask.storage import results
 from dimred_dask.storage.importers import open_source
@@ -47,7 +47,7 @@ class IngestJob(Job):
         self.members = ["X", "labels"][: len(streams)]
         # One chunk is one block of a later job, which works on at least four bytes a value.
         row_bytes = math.prod(self.row_shape) * max(4, self.rows.dtype.itemsize)
-        self.chunk_rows = min(self.rows.shape[0], max(1, BLOCK_BYTES // row_bytes), 1 << 18)
+        self.chunk_rows = min(self.rows.shape[0], max(1, SMALL_BLOCK_BYTES // row_bytes), 1 << 18)
 
     def plan(self, capacity: Capacity) -> dict[str, Any]:
         block_bytes = self.chunk_rows * self.input["columns"] * self.rows.dtype.itemsize

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import dimred_dask
+from dimred_dask.cluster.launcher import quick_imports
 from dimred_dask.cluster.resources import Capacity, local_capacity, usable_cores
 from dimred_dask.cluster.runner import Runner, thread_runner
 from dimred_dask.errors import DimredError, InputError, count_text, size_text
@@ -132,7 +133,8 @@ class _Site:
             self.joined.require_visible(paths)
             yield self.joined
             return
-        from dimred_dask.cluster.workers import local_runner
+        with quick_imports():
+            from dimred_dask.cluster.workers import local_runner
 
         with local_runner(self.progress, self.capacity, dashboard=self.settings.dashboard) as local:
             if self.settings.dashboard:

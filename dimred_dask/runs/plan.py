@@ -16,8 +16,9 @@ from dimred_dask.numerics.blocks import TILE_BYTES
 from dimred_dask.storage.restage import copy_bytes
 from dimred_dask.storage.tables import DenseTable, Shape, Table
 
-BLOCK_BYTES = 32_000_000
-SPARSE_BLOCK_BYTES = 64_000_000  # sparse work is light, so fixed costs need more to spread over
+# Small blocks share out a small input; large ones spread the scheduler's cost for each task.
+SMALL_BLOCK_BYTES, LARGE_BLOCK_BYTES = 32_000_000, 64_000_000
+LARGE_INPUT_BYTES = 750_000_000
 MOST_BLOCK_BYTES = 256_000_000
 LEAST_BLOCK_BYTES = 1_000_000
 ROW_BYTES = 64  # codes, masks and sort orders that a task makes for each row
@@ -31,6 +32,7 @@ KEPT_SHARE = 0.5  # Dask starts to spill at 0.6, and blocks do not spread evenly
 class Layout:
     table: Table
     block: Shape
+    by_columns: bool = False  # such blocks are dense, even from a sparse table
 
     @property
     def count(self) -> int:
@@ -40,11 +42,13 @@ class Layout:
 
     @property
     def block_bytes(self) -> int:
+        if self.by_columns:
+            return math.prod(self.block) * self.table.dtype.itemsize
         return self.table.block_bytes(self.block)
 
     @property
     def copy_bytes(self) -> int:
-        return copy_bytes(self.table, self.block)
+        return copy_bytes(self.table, self.block, self.by_columns)
 
     def peak(self, threads: int, working: int) -> int:
         """Of all running tasks, when each needs `working` bytes beside its block."""
@@ -76,7 +80,7 @@ class Plan:
             "block_shape": list(layout.block),
             "blocks": layout.count,
             "blocks_kept_in_memory": kept,
-            "scratch_copy": bool(layout.copy_bytes),
+            "scratch_copy": bool(layout.copy_bytes) and not kept,
             "basis_columns": self.route.basis if self.route else 0,
             "workers": self.capacity.workers,
             "threads": self.capacity.threads,
@@ -108,7 +112,7 @@ class Needs:
         return _first_that_fits(plans, capacity)
 
     def _base(self, capacity: Capacity, peak: int) -> int:
-        copying = (companion_layout(table).peak(capacity.threads, 0) for table in self.companions)
+        copying = (row_layout(table).peak(capacity.threads, 0) for table in self.companions)
         return IDLE_BYTES + NUMBA_BYTES * self.table.is_sparse + max([peak, *copying])
 
     def _write_peak(self, layout: Layout, row_bytes: int, model: int, capacity: Capacity) -> int:
@@ -128,10 +132,12 @@ class Needs:
                 write, write_peak = self._write_layout(fit, row_bytes, route.model_bytes, capacity)
                 peak = max(peak, write_peak)
             memory = self._base(capacity, peak)
-            kept = fit.count * fit.block_bytes
+            kept = table.block_bytes(table.shape)
             keep = kept + capacity.workers * memory < KEPT_SHARE * capacity.spare
-            keep &= not fit.copy_bytes or table.is_sparse  # the system caches a raw scratch copy
-            memory += keep * -(-fit.count // capacity.workers) * fit.block_bytes
+            if fit.copy_bytes:
+                # One worker can cut columns from rows that it holds. The system caches the rest.
+                keep &= route.by_columns and capacity.workers == 1
+            memory += keep * min(kept, -(-fit.count // capacity.workers) * fit.block_bytes)
             yield Plan(capacity, route, fit, write, keep, memory)
 
     def _write_layout(
@@ -154,10 +160,11 @@ def layouts(
     axis = int(by_columns)
     length, grain = table.shape[axis], table.grain[axis]
     if table.is_sparse and not by_columns:
-        target, each = SPARSE_BLOCK_BYTES, table.block_bytes(table.shape) // length
+        each = table.block_bytes(table.shape) // length
     else:
-        target, each = BLOCK_BYTES, table.shape[1 - axis] * max(4, table.dtype.itemsize)
+        each = table.shape[1 - axis] * max(4, table.dtype.itemsize)
     each = max(each, output_bytes, 2 * ROW_BYTES)
+    target = LARGE_BLOCK_BYTES if each * length > LARGE_INPUT_BYTES else SMALL_BLOCK_BYTES
     size = max(1, target // each, min(good_length, MOST_BLOCK_BYTES // each))
     if size < grain <= 4 * size and grain * each <= MOST_BLOCK_BYTES:
         size = grain
@@ -165,13 +172,14 @@ def layouts(
     while True:
         if size < length:
             size = size // grain * grain if size >= grain else -(-grain // -(-grain // size))
-        yield Layout(table, (table.shape[0], size) if by_columns else (size, table.shape[1]))
+        block = (table.shape[0], size) if by_columns else (size, table.shape[1])
+        yield Layout(table, block, by_columns)
         if size == 1 or size * each <= LEAST_BLOCK_BYTES:
             return
         size = -(-size // 2)
 
 
-def companion_layout(table: DenseTable) -> Layout:
+def row_layout(table: Table) -> Layout:
     return next(layouts(table))
 
 

@@ -3,7 +3,6 @@
 import itertools
 import math
 import threading
-import uuid
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from zarr.buffer.cpu import NDBuffer
 
 from dimred_dask.errors import DimredError, InputError
-from dimred_dask.storage.plain_chunks import RAW, PlainChunks
+from dimred_dask.storage.plain_chunks import PlainChunks
 
 Array: TypeAlias = NDArray[Any]
 Spans: TypeAlias = tuple[slice, ...]
@@ -110,18 +109,15 @@ class StoredArray:
             if span.start % size or (span.stop % size and span.stop != length):
                 raise ValueError(f"{spans} does not consist of whole chunks of {self.files}")
         values = values.astype(self.dtype, copy=False)
-        if self.plain is None or self.plain.compressor != RAW:
+        if self.plain is None:
             self._open("r+")[spans] = values
             return
-        chunk = np.zeros(self.chunks, self.dtype)
         for place, in_chunk, in_values in self._pieces(spans):
-            chunk[in_chunk] = values[in_values]
-            file = self.plain.file(self.path, place)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            # A task can run twice, and its second run must not show a reader half a file.
-            draft = file.with_name(f".{uuid.uuid4().hex}")
-            draft.write_bytes(chunk.data)
-            draft.rename(file)
+            chunk = values[in_values]
+            if chunk.shape != self.chunks:
+                chunk = np.zeros(self.chunks, self.dtype)
+                chunk[in_chunk] = values[in_values]
+            self.plain.write(self.plain.file(self.path, place), np.ascontiguousarray(chunk))
 
     def _open(self, mode: Any) -> Any:
         config: dict[str, Any] = {"array.write_empty_chunks": True}

@@ -6,6 +6,7 @@ third less time and half the memory. Anything unusual is left to Zarr.
 
 import os
 import sys
+import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,23 +21,25 @@ RAW = "raw"
 class PlainChunks(NamedTuple):
     key: str  # a chunk's name, with {} for each index
     compressor: str
+    options: dict[str, Any]
 
     @classmethod
     def of(cls, metadata: Any) -> "PlainChunks | None":
         """For an array of native numbers in C order; None if its chunks are not plain."""
         if metadata.zarr_format == 2:
             codecs = [*(metadata.filters or ()), metadata.compressor]
-            names = [codec.codec_id for codec in codecs if codec is not None]
+            names, options = [codec.codec_id for codec in codecs if codec is not None], {}
         else:
             first, *rest = (codec.to_dict() for codec in metadata.codecs)
             endian = first.get("configuration", {}).get("endian", sys.byteorder)
             if first["name"] != "bytes" or endian != sys.byteorder or metadata.storage_transformers:
                 return None
             names = [codec["name"] for codec in rest]
+            options = rest[0].get("configuration", {}) if rest else {}
         if len(names) > 1 or not set(names) <= set(DECODERS):
             return None
         key = metadata.encode_chunk_key((0,) * len(metadata.shape)).replace("0", "{}")
-        return cls(key, names[0] if names else RAW)
+        return cls(key, names[0] if names else RAW, options)
 
     def file(self, array: Path, place: tuple[int, ...]) -> Path:
         return array / self.key.format(*place)
@@ -61,3 +64,12 @@ class PlainChunks(NamedTuple):
         except (OSError, RuntimeError, ValueError):
             return False
         return target[-len(mark) :].tobytes() != mark
+
+    def write(self, file: Path, chunk: NDArray[Any]) -> None:
+        """For the arrays that we create: Zarr v3, raw or with zstd."""
+        encoder = None if self.compressor == RAW else numcodecs.Zstd(**self.options)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        # A task can run twice, and its second run must not show a reader half a file.
+        draft = file.with_name(f".{uuid.uuid4().hex}")
+        draft.write_bytes(encoder.encode(chunk) if encoder else chunk.data)
+        draft.rename(file)

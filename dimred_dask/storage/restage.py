@@ -23,9 +23,9 @@ LARGE_SPARSE_CHUNK = 32_000_000
 SPARSE_PIECE = (1 << 20, 1)
 
 
-def copy_bytes(table: Table, block: Shape) -> int:
+def copy_bytes(table: Table, block: Shape, densify: bool = False) -> int:
     """Memory of one copying task; 0 if the table can be read in such blocks as it is."""
-    if isinstance(table, SparseTable) and block[1] == table.shape[1]:
+    if isinstance(table, SparseTable) and not densify:
         return max((copy_bytes(part, SPARSE_PIECE) for part in _coarse(table).values()), default=0)
     if not _cuts_across(table, block):
         return 0
@@ -34,11 +34,13 @@ def copy_bytes(table: Table, block: Shape) -> int:
     return size + max(table.decoding_bytes(tile), min(size, TILE_BYTES))
 
 
-def restage(table: Table, block: Shape, folder: Path) -> tuple[list[da.Array], Table]:
+def restage(
+    table: Table, block: Shape, folder: Path, densify: bool = False
+) -> tuple[list[da.Array], Table]:
     """The copying tasks, and the table to read once they have run."""
-    if not copy_bytes(table, block):
+    if not copy_bytes(table, block, densify):
         return [], table
-    if isinstance(table, SparseTable) and block[1] == table.shape[1]:
+    if isinstance(table, SparseTable) and not densify:
         done = {
             name: restage(part, SPARSE_PIECE, folder / name)
             for name, part in _coarse(table).items()

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import dask.array as da
 import numpy as np
+from dask.delayed import Delayed
 from scipy import sparse
 
 from dimred_dask.errors import InputError
@@ -153,6 +154,17 @@ def blocked(table: Table, block: Shape) -> da.Array:
         table, meta = replace(table, offsets=None), sparse.csr_array(meta)
     chunks = da.core.normalize_chunks(block, table.shape)
     return da.map_blocks(partial(_read, table), chunks=chunks, meta=meta, name=unique_name("read"))
+
+
+def gathered(row_blocks: Delayed, table: Table, block: Shape) -> da.Array:
+    """The table in dense blocks of columns, cut from a tuple of its row blocks."""
+    chunks, meta = da.core.normalize_chunks(block, table.shape), np.empty((0, 0), table.dtype)
+    return da.map_blocks(_gather, row_blocks, chunks=chunks, meta=meta, name=unique_name("gather"))
+
+
+def _gather(row_blocks: tuple[Any, ...], block_info: dict[Any, Any]) -> Array:
+    pieces = [block[:, region(block_info, None)[1]] for block in row_blocks]
+    return np.concatenate([p.toarray() if sparse.issparse(p) else p for p in pieces])
 
 
 def _read(table: Table, block_info: dict[Any, Any]) -> Any:

@@ -64,15 +64,17 @@ def model_command(action: str, help: str) -> click.Command:
 def run(
     make_job: Callable[[], "Job"], output: str, options: dict[str, Any], worker_modules: list[str]
 ) -> None:
-    from dimred_dask.cluster.launcher import worker_launcher
+    from dimred_dask.cluster.launcher import quick_imports, worker_launcher
 
     settings, cluster = settings_from(RunSettings, options), settings_from(ClusterSettings, options)
     may_start_workers = worker_modules and not (cluster.joins or settings.dry_run)
     with worker_launcher(worker_modules) if may_start_workers else nullcontext():
-        from dimred_dask.runs.job import run_job
+        with quick_imports():
+            from dimred_dask.runs.job import run_job
 
+            job = make_job()
         progress = choose_progress(quiet=options["quiet"])
-        outcome = run_job(make_job(), output, settings, cluster, progress)
+        outcome = run_job(job, output, settings, cluster, progress)
     show(outcome, as_json=options["as_json"], quiet=options["quiet"] and not settings.dry_run)
 
 

@@ -1,6 +1,7 @@
 """The `dimred` command group, and how its failures end."""
 
 import errno
+import gc
 import signal
 import sys
 from types import FrameType
@@ -54,6 +55,8 @@ def main() -> None:
         _fail(f"Error: {error}", 2 if error.errno == errno.EACCES else 1)
     except _Stopped as stopped:
         _fail("Interrupted.", 128 + stopped.args[0])
+    finally:
+        gc.freeze()  # spares the exit a search for garbage
 
 
 def _fail(message: str, status: int) -> None:

@@ -22,7 +22,7 @@ from dimred_dask.numerics.blocks import Array, Block, row_tiles
 from dimred_dask.numerics.columns import ColumnMoments, column_moments, merge_column_moments
 from dimred_dask.numerics.moments import Moments, block_moments, merge_moments
 from dimred_dask.numerics.products import Centred, add
-from dimred_dask.numerics.row_gram import scaled_tiles
+from dimred_dask.numerics.row_gram import centre, shifted_tiles
 from dimred_dask.numerics.spectrum import Spectrum, Wanted
 from dimred_dask.settings import PCASettings
 
@@ -247,14 +247,15 @@ def _row_gram(
 ) -> Array:
     """With `found`, the Gram matrix along its vectors."""
     gram = np.zeros((len(block) if found is None else found.spectrum.vectors.shape[1],) * 2)
-    for tile, _moments in scaled_tiles(block, goal.standardize, precision):
-        along = tile if found is None else found.spectrum.vectors.T @ tile
+    for tile, _moments in shifted_tiles(block, goal.standardize, precision):
+        along = tile if found is None else centre(found.spectrum.vectors).T @ tile
         gram += along @ along.T
     return gram
 
 
 def _decompose_gram(gram: Array, goal: Goal) -> Found:
-    return Found(spectrum.decompose(gram, _within(goal.wanted, len(gram)), len(gram) - 1), None)
+    wanted, gram = _within(goal.wanted, len(gram)), centre(centre(gram).T)
+    return Found(spectrum.decompose(gram, wanted, len(gram) - 1), None)
 
 
 def _loadings(
@@ -262,9 +263,10 @@ def _loadings(
 ) -> tuple[Array, ...]:
     squares, vectors, total, *_rest = found.spectrum
     count = _within(goal.wanted, len(block)).among(squares, total)
+    weights = centre(vectors[:, :count]).T
     parts = [
-        (vectors[:, :count].T.astype(tile.dtype) @ tile, *moments)
-        for tile, moments in scaled_tiles(block, goal.standardize, precision)
+        (weights.astype(tile.dtype) @ tile, *moments)
+        for tile, moments in shifted_tiles(block, goal.standardize, precision)
     ]
     return side_by_side(*parts)
 

@@ -114,7 +114,7 @@ def _krylov(columns: int, count: int, blocks: int) -> Route:
         solve_bytes=(5 * blocks // 2 + 6) * block_bytes + 8 * 8 * basis**2,
         model_bytes=8 * count * columns,
         resident_bytes=(blocks + 2) * block_bytes,
-        good_length=8 * width,
+        good_length=20 * width,
         basis=basis,
         advice=FEWER,
     )

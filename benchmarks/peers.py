@@ -1,0 +1,81 @@
+"""What a user of each peer would write, Zarr to Zarr.
+
+Each peer has the quickest settings we found for it. Dense input is loaded with the zarrs codecs.
+"""
+
+import sys
+
+import numpy as np
+import zarr
+
+zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
+
+
+def load(source):
+    table = zarr.open_group(source, mode="r")["X"]
+    if isinstance(table, zarr.Array):
+        return table[...]
+    from scipy import sparse
+
+    parts = tuple(table[name][...] for name in ("data", "indices", "indptr"))
+    return sparse.csr_array(parts, shape=table.attrs["shape"])
+
+
+def save(output, embedding, **model):
+    group = zarr.create_group(output)
+    chunks = (10_000, embedding.shape[1])
+    target = group.create_array("embedding", shape=embedding.shape, chunks=chunks, dtype="f4")
+    if isinstance(embedding, np.ndarray):
+        target[...] = embedding
+    else:
+        embedding.astype("f4").rechunk(chunks).store(target, lock=False)
+    for name, values in model.items():
+        group.create_array(f"model/{name}", data=np.asarray(values))
+
+
+def sklearn_pca(source, output, count, solver):
+    from sklearn.decomposition import PCA
+
+    pca = PCA(count, svd_solver=solver, copy=False, random_state=0)
+    embedding = pca.fit_transform(load(source))
+    save(output, embedding, components=pca.components_, explained_variance=pca.explained_variance_)
+
+
+def dask_ml_pca(source, output, count, solver):
+    import dask.array as da
+    from dask_ml.decomposition import PCA
+
+    rows = da.from_zarr(source, component="X").persist()
+    pca = PCA(count, svd_solver=solver, random_state=0)
+    embedding = pca.fit(rows).transform(rows)
+    save(output, embedding, components=pca.components_, explained_variance=pca.explained_variance_)
+
+
+def scanpy_pca(source, output, count, solver):
+    import anndata
+    import scanpy
+
+    table = zarr.open_group(source, mode="r")["X"]
+    rows = anndata.experimental.read_elem_lazy(table, chunks=(100_000, -1)).persist()
+    cells = anndata.AnnData(rows)
+    scanpy.pp.pca(cells, n_comps=count, svd_solver=solver)
+    model = {"components": cells.varm["PCs"].T, "explained_variance": cells.uns["pca"]["variance"]}
+    save(output, cells.obsm["X_pca"], **model)
+
+
+def sklearn_lda(source, output, count, solver):
+    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+
+    rows, labels = load(source), zarr.open_group(source, mode="r")["labels"][...]
+    lda = LinearDiscriminantAnalysis(solver=solver, n_components=count).fit(rows, labels)
+    save(output, lda.transform(rows), explained_variance_ratio=lda.explained_variance_ratio_)
+
+
+PEERS = {
+    "pca": {"scikit-learn": sklearn_pca, "dask-ml": dask_ml_pca, "scanpy": scanpy_pca},
+    "lda": {"scikit-learn": sklearn_lda},
+}
+
+if __name__ == "__main__":
+    method, peer, solver, source, output, count = sys.argv[1:]
+    PEERS[method][peer](source, output, int(count), solver)
