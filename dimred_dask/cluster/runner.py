@@ -14,7 +14,6 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from threadpoolctl import threadpool_limits
 
-FAN_IN = 4
 Tick = Callable[[], None]
 
 
@@ -30,7 +29,7 @@ class Runner:
         self.threads = threads
 
     def fold(
-        self, stage: str, parts: da.Array, merge: Callable[..., Any], fan_in: int = FAN_IN
+        self, stage: str, parts: da.Array, merge: Callable[..., Any], fan_in: int = 64
     ) -> Delayed:
         """Merge the objects that the blocks of `parts` hold, in a tree fixed by their order."""
         with self._stage(stage, parts.npartitions) as tick:
@@ -47,7 +46,7 @@ class Runner:
 
     def drain(self, stage: str, parts: da.Array) -> None:
         """Run the blocks' tasks for what they write."""
-        self.fold(stage, parts, _nothing, fan_in=64)
+        self.fold(stage, parts, _nothing)
 
     def keep(self, stage: str, array: da.Array) -> da.Array:
         """Hold the blocks in the workers' memory."""

@@ -11,6 +11,7 @@ from dimred_dask.methods.rows import Rows
 from dimred_dask.numerics.blocks import DENSE_SHARE, Array, Block, float_type
 
 Outputs = dict[str, Array]  # the result's members, for one block of rows
+LARGE_PART_BYTES = 8_000_000
 
 
 class Problem(NamedTuple):
@@ -35,7 +36,7 @@ class Route:
     name: str
     passes: str
     width: int  # most columns of the embedding
-    task_bytes: int  # working space of each running task
+    task_bytes: Callable[[int], int]  # working space of a task, by the length of its block
     part_bytes: int  # one partial result; several wait to be merged
     solve_bytes: int  # the single task that makes the model
     model_bytes: int
@@ -44,6 +45,11 @@ class Route:
     good_length: int = 1  # rows (or columns) of a block that make merging cheap beside it
     basis: int = 0  # most columns of an iterative solver's basis
     advice: str = ""  # what else a user can do when memory is short
+
+    @property
+    def fan_in(self) -> int:
+        """Partial results merged at a time. Fewer means more tasks, but fewer left waiting."""
+        return 2 if self.part_bytes > LARGE_PART_BYTES else 4
 
 
 class Fit(NamedTuple):

@@ -28,6 +28,7 @@ class Rows:
     values: da.Array
     codes: da.Array | None = None
     missing: str = "error"
+    fan_in: int = 4
     fill: Delayed | None = None
 
     def precisions(self) -> tuple[Any, ...]:
@@ -55,7 +56,7 @@ class Rows:
         """Merge `summarise(block, codes, *shared)` over the rows that take part in the fit."""
         task = partial(_summarise_rows, summarise, self.missing == "skip")
         parts = map_blocks(task, self.values, self.codes, self.fill, *shared)
-        total = self.runner.fold(stage, parts, partial(_merge_present, merge))
+        total = self.runner.fold(stage, parts, partial(_merge_present, merge), self.fan_in)
         return self.runner.call(_require_rows, total)
 
     def by_columns(self) -> "Columns":
@@ -85,7 +86,7 @@ class Columns:
         """Merge `summarise(block, codes, *shared)`. Skipped rows are gone; unlabelled ones stay."""
         task = partial(_summarise_columns, summarise, self.rows.missing == "mean")
         parts = map_blocks(task, self.rows.values, self.roles, *shared)
-        return self.rows.runner.fold(stage, parts, merge)
+        return self.rows.runner.fold(stage, parts, merge, self.rows.fan_in)
 
     def with_skipped_rows(self, embedding: Delayed) -> Delayed:
         return self.rows.runner.call(_with_skipped_rows, embedding, self.roles)

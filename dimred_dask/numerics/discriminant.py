@@ -47,8 +47,8 @@ def weigh_columns(counts: Array, means: Array, within: Array, shrinkage: Shrinka
     mean = means[0] + priors @ (means - means[0])
     within = np.maximum(within, 0) / counts.sum()
     between = priors @ (means - mean) ** 2
-    # A column that is constant inside every class has only its between-class spread to go by.
-    variance = np.where(within > 1e-28 * between, within, between)
+    # A column that is constant inside every class counts as one that barely varies there.
+    variance = np.where(within > 1e-28 * between, within, 1e-4 * between)
     weights = np.zeros_like(mean)
     varies = ~(variance <= 0)
     # A given shrinkage pulls towards the identity in the input's units, as in scikit-learn.

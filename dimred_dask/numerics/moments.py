@@ -67,7 +67,7 @@ def merge_moments(*parts: Moments) -> Moments:
     return Moments(groups, counts, means, scatter)
 
 
-def products_bytes(rows: int, columns: int, thin: bool) -> int:
+def products_bytes(rows: int, columns: int, thin: bool = False) -> int:
     """Working space of one task, beside its block and its result."""
     if thin:
         return 3 * TILE_BYTES

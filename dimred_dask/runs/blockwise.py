@@ -53,7 +53,7 @@ class BlockwiseJob(Job):
         """With `keep`, the input is read now and held in the workers' memory."""
         if keep and layout.copy_bytes:
             rows = self._checked(read_blocks(runner, staging, row_layout(layout.table)))
-            held = runner.fold("read", map_blocks(_alone, rows), add, fan_in=64)
+            held = runner.fold("read", map_blocks(_alone, rows), add)
             return gathered(held, layout.table, layout.block)
         values = self._checked(read_blocks(runner, staging, layout))
         return runner.keep("read", values) if keep else values
@@ -82,7 +82,7 @@ class BlockwiseJob(Job):
                 staging.result / name, (rows, *tail), empty.dtype, dimensions, _chunk_rows(values)
             )
         parts = map_blocks(partial(_write_block, targets, mapping), values, model)
-        skipped = runner.fetch(int, runner.fold("write", parts, add, fan_in=64))
+        skipped = runner.fetch(int, runner.fold("write", parts, add))
         for name, table in self.companions.items():
             _copy(runner, staging, name, table)
         return {"rows": rows, "skipped_rows": skipped}

@@ -60,7 +60,7 @@ class FitJob(BlockwiseJob):
             assert self.source.labels is not None
             layout = Layout(self.source.labels, (plan.fit.block[0], 1))
             codes = class_codes(read_blocks(runner, staging, layout), self.problem.classes)
-        rows = Rows(runner, values, codes, self.missing)
+        rows = Rows(runner, values, codes, self.missing, plan.route.fan_in)
         model, embedding = self.definition.fit(
             rows, self.problem, self.chosen, plan.route, self.seed
         )

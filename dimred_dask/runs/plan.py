@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from dimred_dask.cluster.resources import Capacity
-from dimred_dask.cluster.runner import FAN_IN
 from dimred_dask.errors import InputError, count_text, size_text
 from dimred_dask.methods.base import Route
 from dimred_dask.numerics.blocks import TILE_BYTES
@@ -123,9 +122,10 @@ class Needs:
         table, threads = self.table, capacity.threads
         row_bytes = route.width * (4 if table.dtype.itemsize <= 4 else 8)
         for fit in layouts(table, route.by_columns, route.good_length):
-            working = route.task_bytes + route.part_bytes + fit.block_bytes * self.copies_blocks
-            levels = math.ceil(math.log(fit.count, FAN_IN))
-            waiting = min(fit.count, (FAN_IN - 1) * levels + threads) * (fit.count > 1)
+            working = route.task_bytes(fit.block[route.by_columns]) + route.part_bytes
+            working += fit.block_bytes * self.copies_blocks
+            levels = math.ceil(math.log(fit.count, route.fan_in))
+            waiting = min(fit.count, (route.fan_in - 1) * levels + threads) * (fit.count > 1)
             peak = fit.peak(threads, working) + waiting * route.part_bytes + route.resident_bytes
             peak, write = max(peak, route.solve_bytes), None
             if not route.by_columns:

@@ -60,6 +60,10 @@ class DenseTable:
         touched = math.prod(-(-size // unit) for size, unit in zip(block, self.grain, strict=True))
         return 2 * chunk * min(touched * -(-self.block_bytes(self.grain) // chunk), 10)
 
+    def entries(self, rows: slice) -> Array:
+        """Of a table with one column."""
+        return self.stored.read(rows).ravel()
+
     def read(self, rows: slice, columns: slice) -> Array:
         if not self.row_shape:
             return self.stored.read(rows)[:, None]
@@ -112,9 +116,9 @@ class SparseTable:
         return max(part.decoding_bytes(entries) for part in (self.data, self.indices))
 
     def read(self, rows: slice, columns: slice) -> Any:
-        offsets = self.indptr.stored.read(slice(rows.start, rows.stop + 1)).astype(np.int64)
+        offsets = self.indptr.entries(slice(rows.start, rows.stop + 1)).astype(np.int64)
         entries = slice(int(offsets[0]), int(offsets[-1]))
-        indices = self.indices.stored.read(entries)
+        indices = self.indices.entries(entries)
         if len(indices) and not 0 <= indices.min() <= indices.max() < self.shape[1]:
             raise InputError(
                 f"{self.indices.stored.path} is damaged: rows {rows.start} to {rows.stop - 1} name "
@@ -122,7 +126,7 @@ class SparseTable:
             )
         block = sparse.csr_array(
             (
-                self.data.stored.read(entries).astype(self.dtype, copy=False),
+                self.data.entries(entries).astype(self.dtype, copy=False),
                 indices.astype(np.int32, copy=False),
                 (offsets - offsets[0]).astype(np.int32),
             ),

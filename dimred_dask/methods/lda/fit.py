@@ -32,7 +32,7 @@ class Goal(NamedTuple):
         return count_components(len(counts), int(counts.sum()), self.features, wanted)
 
 
-def fit(rows: Rows, problem: Problem, settings: LDASettings, route: Route, seed: int) -> Fit:
+def fit_model(rows: Rows, problem: Problem, settings: LDASettings, route: Route, seed: int) -> Fit:
     assert problem.classes is not None
     goal = Goal(problem.classes, problem.columns, settings)
     if route.name == ROW_GRAM:

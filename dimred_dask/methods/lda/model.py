@@ -10,6 +10,9 @@ from dimred_dask.methods.base import Model, Outputs, stored
 from dimred_dask.numerics.blocks import Array, Block, dense, float_type, row_tiles
 from dimred_dask.numerics.products import Centred
 
+# Beyond this many within-class deviations, expanding the squares would blur classes that are near.
+FAR_APART = 1e3
+
 
 @dataclass(frozen=True)
 class LDAModel(Model):
@@ -74,7 +77,14 @@ class LDAModel(Model):
 
     def _closeness(self, block: Block) -> Iterator[tuple[slice, Array]]:
         """Log-likelihood of each class, up to a constant for each row."""
+        is_far = np.abs(self.centroids).max() > FAR_APART
+        precision = np.float64 if is_far else self.precision_for(block)
         halves = (self.centroids**2).sum(axis=1) / 2
         for rows in row_tiles(block.shape[0], len(self.classes)):
-            centred = Centred(block[rows], self.mean, self.precision_for(block))
-            yield rows, centred.times(self.discriminants.T) @ self.centroids.T - halves
+            places = Centred(block[rows], self.mean, precision).times(self.discriminants.T)
+            if is_far:
+                from scipy.spatial.distance import cdist
+
+                yield rows, -cdist(places, self.centroids, "sqeuclidean") / 2
+            else:
+                yield rows, places @ self.centroids.T - halves

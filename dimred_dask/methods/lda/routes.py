@@ -28,7 +28,7 @@ def count_components(classes: int, labelled: int, columns: int, wanted: int | No
     return wanted or most
 
 
-def routes(problem: Problem, settings: LDASettings) -> list[Route]:
+def offer_routes(problem: Problem, settings: LDASettings) -> list[Route]:
     assert problem.classes is not None
     rows, columns, classes = problem.rows, problem.columns, len(problem.classes)
     width = count_components(classes, problem.labelled, columns, settings.components)
@@ -37,7 +37,9 @@ def routes(problem: Problem, settings: LDASettings) -> list[Route]:
         SCATTER,
         "1 to fit, 1 to embed",
         width,
-        task_bytes=products_bytes(rows, columns, problem.is_thin) + 5 * means_bytes,
+        task_bytes=lambda length: (
+            products_bytes(length, columns, problem.is_thin) + 5 * means_bytes
+        ),
         part_bytes=8 * columns**2 + means_bytes,
         solve_bytes=8 * 7 * columns**2 + 10 * means_bytes,
         model_bytes=8 * columns**2 + 4 * means_bytes,
@@ -52,7 +54,7 @@ def routes(problem: Problem, settings: LDASettings) -> list[Route]:
         ROW_GRAM,
         "2 over blocks of columns",
         width,
-        task_bytes=3 * products_bytes(columns, stacked, False),
+        task_bytes=lambda length: 3 * products_bytes(length, stacked),
         part_bytes=8 * stacked**2,
         solve_bytes=max(8 * 10 * stacked**2, 3 * model_bytes),
         model_bytes=model_bytes,

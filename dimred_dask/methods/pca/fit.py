@@ -43,7 +43,7 @@ class Goal(NamedTuple):
     whiten: bool
 
 
-def fit(rows: Rows, problem: Problem, settings: PCASettings, route: Route, seed: int) -> Fit:
+def fit_model(rows: Rows, problem: Problem, settings: PCASettings, route: Route, seed: int) -> Fit:
     wanted = Wanted(settings.components, settings.variance, most_components(problem))
     goal = Goal(wanted, settings.standardize, settings.whiten)
     if route.name == ROW_GRAM:

@@ -3,6 +3,7 @@
 from dimred_dask.errors import InputError, count_text
 from dimred_dask.methods.base import Problem, Route
 from dimred_dask.numerics import krylov
+from dimred_dask.numerics.blocks import TILE_BYTES
 from dimred_dask.numerics.moments import GRAM_ROWS, products_bytes
 from dimred_dask.numerics.spectrum import is_partial
 from dimred_dask.settings import PCASettings
@@ -24,7 +25,7 @@ def most_components(problem: Problem) -> int:
     return min(problem.rows, problem.columns)
 
 
-def routes(problem: Problem, settings: PCASettings) -> list[Route]:
+def offer_routes(problem: Problem, settings: PCASettings) -> list[Route]:
     rows, columns, most = problem.rows, problem.columns, most_components(problem)
     if rows < 2:
         raise InputError("PCA needs at least 2 rows, and the input has 1.")
@@ -66,7 +67,7 @@ def _covariance(problem: Problem, settings: PCASettings) -> tuple[float, Route]:
         COVARIANCE,
         "1 to fit, 1 to embed",
         width,
-        task_bytes=products_bytes(problem.rows, columns, is_thin),
+        task_bytes=lambda length: products_bytes(length, columns, is_thin),
         part_bytes=8 * columns**2,
         solve_bytes=solve_bytes,
         model_bytes=8 * width * columns,
@@ -84,11 +85,11 @@ def _row_gram(problem: Problem, settings: PCASettings) -> tuple[float, Route]:
         ROW_GRAM,
         "2 over blocks of columns",
         width,
-        task_bytes=products_bytes(columns, rows, False),
+        task_bytes=lambda length: products_bytes(length, rows),
         part_bytes=8 * rows**2,
-        solve_bytes=max(solve_bytes, 8 * rows**2 + 4 * model_bytes),
+        solve_bytes=max(solve_bytes, 8 * rows * width + 3 * model_bytes),
         model_bytes=model_bytes,
-        resident_bytes=2 * model_bytes,
+        resident_bytes=model_bytes,
         by_columns=True,
         advice=FEWER,
         good_length=min(2 * GRAM_ROWS, 8 * rows),
@@ -109,7 +110,7 @@ def _krylov(columns: int, count: int, blocks: int) -> Route:
         KRYLOV,
         "1 for the means, 10 to 60 to converge, 1 to embed",
         count,
-        task_bytes=3 * block_bytes + 16_000_000,
+        task_bytes=lambda length: block_bytes + 16 * length * width + TILE_BYTES,
         part_bytes=block_bytes,
         solve_bytes=(5 * blocks // 2 + 6) * block_bytes + 8 * 8 * basis**2,
         model_bytes=8 * count * columns,

@@ -1,0 +1,127 @@
+"""Writing small stores, and running jobs on them in this process or as the command."""
+
+import os
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import zarr
+from scipy import sparse
+
+from dimred_dask.runs.apply import ApplyJob
+from dimred_dask.runs.fit import FitJob
+from dimred_dask.runs.job import run_job
+from dimred_dask.settings import (
+    ClusterSettings,
+    InputSettings,
+    LDASettings,
+    PCASettings,
+    RunSettings,
+)
+
+DIMRED = str(Path(sys.executable).with_name("dimred"))
+METHOD_SETTINGS = {"pca": PCASettings, "lda": LDASettings}
+
+
+def write_store(path, values, *, zarr_format=3, chunks="auto", shards=None, **beside):
+    """A group with X, dense or CSR, and any further arrays."""
+    group = zarr.create_group(path, zarr_format=zarr_format)
+    if sparse.issparse(values):
+        values = sparse.csr_array(values)
+        attributes = {"encoding-type": "csr_matrix", "shape": list(values.shape)}
+        table = group.create_group("X", attributes=attributes)
+        for name in ("data", "indices", "indptr"):
+            table.create_array(name, data=getattr(values, name), chunks=chunks)
+    else:
+        group.create_array("X", data=np.asarray(values), chunks=chunks, shards=shards)
+    for name, array in beside.items():
+        array = np.asarray(array)
+        group.create_array(name, data=array.astype("T") if array.dtype.kind == "U" else array)
+    return Path(path)
+
+
+def read(path, name):
+    return zarr.open_array(Path(path) / name, mode="r")[...]
+
+
+def record(path):
+    return zarr.open_group(path, mode="r").attrs["dimred"]
+
+
+def _pick(group, options):
+    return group(**{f.name: options.pop(f.name) for f in fields(group) if f.name in options})
+
+
+def _run(job, output, options):
+    run, cluster = _pick(RunSettings, options), _pick(ClusterSettings, options)
+    assert not options
+    return run_job(job, output, run, cluster)
+
+
+def fit(method, source, output, route=None, **options):
+    """`route` names the route to take, whichever the planner would prefer."""
+    settings, reading = _pick(METHOD_SETTINGS[method], options), _pick(InputSettings, options)
+    job = FitJob(method, source, settings, reading, options.get("seed", 0))
+    if route:
+        offered = job.definition.routes
+        job.definition = job.definition._replace(
+            routes=lambda *problem: [option for option in offered(*problem) if option.name == route]
+        )
+    return _run(job, output, options)
+
+
+def apply(action, model, source, output, **options):
+    return _run(ApplyJob(action, model, source, _pick(InputSettings, options)), output, options)
+
+
+def dimred(*arguments, status=0, **options):
+    done = subprocess.run(
+        [DIMRED, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+    )
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def snapshot(folder):
+    """Every file below a folder, with its bytes."""
+    return {
+        os.path.relpath(path, folder): path.read_bytes()
+        for path in Path(folder).rglob("*")
+        if path.is_file()
+    }
+
+
+def correlated(rows, columns, seed=0, decay=0.9, dtype=np.float64):
+    """Rows with a falling spectrum, unequal columns and an offset."""
+    rng = np.random.default_rng(seed)
+    rank = min(rows, columns)
+    mixing = (
+        rng.standard_normal((rank, columns)) * np.maximum(decay ** np.arange(rank), 0.01)[:, None]
+    )
+    values = rng.standard_normal((rows, rank)) @ mixing * rng.uniform(0.5, 2, columns)
+    return (values + rng.uniform(-20, 20, columns)).astype(dtype)
+
+
+def classes(rows, columns, count, seed=0, dtype=np.float64):
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(np.arange(rows) % count)
+    labels[: rows // 10] = 0  # unequal priors
+    centres = rng.standard_normal((count, columns))
+    return (correlated(rows, columns, seed, decay=0.98) + centres[labels]).astype(dtype), labels
+
+
+def counts(rows, columns, filled, seed=0, dtype=np.float64):
+    """Sparse counts in which some columns go together."""
+    rng = np.random.default_rng(seed)
+    rates = rng.lognormal(0, 1, (12, columns)) * filled / 1.65
+    return sparse.csr_array(rng.poisson(rates[rng.integers(12, size=rows)]).astype(dtype))
+
+
+def assert_same_axes(found, expected, tolerance):
+    """Columns agree up to sign, each relative to its own size."""
+    flips = np.sign(np.sum(found * expected, axis=0))
+    size = np.abs(expected).max(axis=0)
+    np.testing.assert_allclose(found * flips / size, expected / size, atol=tolerance, rtol=0)
