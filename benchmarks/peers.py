@@ -53,11 +53,15 @@ def dask_ml_pca(source, output, count, solver):
 
 def scanpy_pca(source, output, count, solver):
     import anndata
+    import dask.array as da
     import scanpy
 
     table = zarr.open_group(source, mode="r")["X"]
-    rows = anndata.experimental.read_elem_lazy(table, chunks=(100_000, -1)).persist()
-    cells = anndata.AnnData(rows)
+    if isinstance(table, zarr.Array):
+        rows = da.from_zarr(table)
+    else:
+        rows = anndata.experimental.read_elem_lazy(table, chunks=(100_000, -1))
+    cells = anndata.AnnData(rows.persist())
     scanpy.pp.pca(cells, n_comps=count, svd_solver=solver)
     model = {"components": cells.varm["PCs"].T, "explained_variance": cells.uns["pca"]["variance"]}
     save(output, cells.obsm["X_pca"], **model)

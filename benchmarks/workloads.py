@@ -47,10 +47,21 @@ def write_fashion(group: zarr.Group, copies: int) -> None:
     table = group.create_array("X", shape=(rows, 784), chunks=(CHUNK_ROWS, 784), dtype="f4")
     for start in range(0, rows, CHUNK_ROWS):
         copy, image = np.divmod(order[start : start + CHUNK_ROWS], len(images))
-        down, right = shifts[copy % len(shifts)].T + 2
+        down, right = shifts[copy].T + 2
         pixels = windows[image, down, right].reshape(-1, 784)
         table[start : start + CHUNK_ROWS] = pixels.astype("f4") / 255
     group.create_array("labels", data=labels[order % len(images)], chunks=(10 * CHUNK_ROWS,))
+
+
+def write_repeated(group: zarr.Group, name: str, times: int) -> None:
+    """Another workload over and over, as hard links to its chunks."""
+    source = zarr.open_array(workload(name) / "X", mode="r")
+    (rows, columns), chunks = source.shape, source.cdata_shape[0]
+    group.create_array("X", shape=(times * rows, columns), chunks=source.chunks, dtype=source.dtype)
+    for chunk in range(times * chunks):
+        link = Path(group.store.root) / f"X/c/{chunk}/0"
+        link.parent.mkdir(parents=True)
+        link.hardlink_to(workload(name) / f"X/c/{chunk % chunks}/0")
 
 
 def write_iris(group: zarr.Group) -> None:
@@ -96,7 +107,7 @@ WORKLOADS: dict[str, Callable[[zarr.Group], None]] = {
     "iris": write_iris,
     "fashion": lambda group: write_fashion(group, 1),
     "fashion-1m": lambda group: write_fashion(group, 15),
-    "fashion-10m": lambda group: write_fashion(group, 150),
+    "fashion-10m": lambda group: write_repeated(group, "fashion-1m", 10),
     "sparse": lambda group: write_counts(group, 1_000_000, 2_000, 0.05),
     "wide": lambda group: write_factors(group, 2_000, 200_000, 50),
     "square": lambda group: write_factors(group, 20_000, 20_000, 500),

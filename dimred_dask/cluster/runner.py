@@ -90,7 +90,7 @@ def thread_runner(progress: Progress, threads: int) -> Iterator[Runner]:
 def deferred(function: Callable[..., Any], *arguments: Any) -> Delayed:
     """A lazy call. Unlike `dask.delayed`, it does not take plain arguments apart."""
     key = f"{dask.utils.funcname(function).strip('_')}-{uuid.uuid4().hex}"
-    needed = [argument for argument in arguments if isinstance(argument, Delayed)]
+    needed: list[Any] = [argument for argument in arguments if isinstance(argument, Delayed)]
     values = [TaskRef(value.key) if isinstance(value, Delayed) else value for value in arguments]
     graph = HighLevelGraph.from_collections(key, {key: Task(key, function, *values)}, needed)
     return Delayed(key, graph)

@@ -103,7 +103,9 @@ def local_runner(
     progress: Progress, capacity: Capacity, *, dashboard: bool
 ) -> Iterator[ClusterRunner]:
     """Workers on loopback that accept only holders of a certificate made for this run."""
-    config = LOCAL_CONFIG | ({} if dashboard else {"distributed.scheduler.http.routes": []})
+    config = (
+        LOCAL_CONFIG if dashboard else {**LOCAL_CONFIG, "distributed.scheduler.http.routes": []}
+    )
     # Dask would import pandas here to preload it in a launcher that is already running.
     distributed.utils._forkserver_preload_set = True
     with (
@@ -174,7 +176,7 @@ class _Worker(Worker):
 
 class _Nanny(Nanny):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, worker_class=_Worker, **options)
+        super().__init__(*arguments, **options | {"worker_class": _Worker})
 
     async def kill(self, timeout: float = 5, reason: str = "nanny-kill") -> None:
         # A worker holds nothing worth saving, and a polite stop waits for its running tasks.

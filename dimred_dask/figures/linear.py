@@ -20,7 +20,7 @@ def draw_plane(source: Path, result: Path) -> Path:
     lengths = 2.5 * np.sqrt(_read(result / "model/explained_variance"))
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     space: Any = figure.add_subplot(1, 2, 1, projection="3d", computed_zorder=False)
-    plane = figure.add_subplot(1, 2, 2)
+    plane: Any = figure.add_subplot(1, 2, 2)
     space.scatter(*points.T, s=7, color=COLOURS[0], alpha=0.45, linewidths=0)
     plane.scatter(*embedding.T, s=9, color=COLOURS[0], alpha=0.6, linewidths=0)
     for number, (axis, length) in enumerate(zip(axes, lengths, strict=True)):
@@ -30,6 +30,7 @@ def draw_plane(source: Path, result: Path) -> Path:
     space.set(
         title="Points in three dimensions", xlabel="x", ylabel="y", zlabel="z", aspect="equal"
     )
+    space.set_box_aspect(space.get_box_aspect(), zoom=0.85)  # room for the z label
     space.legend(loc="upper left", frameon=False)
     plane.set(title="The same points on their first two principal axes", aspect="equal")
     _label_axes(plane, result, "variance")
@@ -40,7 +41,7 @@ def draw_classes(result: Path, title: str) -> Path:
     """The first two columns of an embedding, by class."""
     embedding, labels = _read(result / "embedding"), _read(result / "labels")
     figure = Figure(figsize=(7, 4.4), layout="constrained")
-    plane = figure.add_subplot(title=title)
+    plane: Any = figure.add_subplot(title=title)
     for number, name in enumerate(np.unique(labels)):
         plane.scatter(
             *embedding[labels == name, :2].T,

@@ -62,15 +62,15 @@ def stored(*dimensions: str) -> Any:
     return field(metadata={"dimensions": dimensions})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Model:
     """Arrays and JSON values. Each name in `actions` is a method from a block to `Outputs`."""
 
     actions: ClassVar[tuple[str, ...]] = ("transform",)
 
     mean: Array = stored("feature")
-    fitted_rows: int = field()
-    precision: str = field()  # of products with float32 rows
+    fitted_rows: int
+    precision: str  # of products with float32 rows
 
     @property
     def width(self) -> int:

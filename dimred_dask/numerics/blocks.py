@@ -70,6 +70,8 @@ def shift_full_columns(block: Block, groups: Array, count: int) -> tuple[Block, 
     takes a column with almost no zeros, and shifting only those adds almost no entries.
     """
     columns = block.shape[1]
+    if count == 1 and not _may_have_full_column(block):
+        return block, np.zeros((1, columns))
     cells = block.indices
     if count > 1:
         cells = np.repeat(groups * columns, np.diff(block.indptr)) + cells
@@ -83,3 +85,9 @@ def shift_full_columns(block: Block, groups: Array, count: int) -> tuple[Block, 
         return block, shifts
     shifts[:, chosen] = sample_means(block[:, chosen], groups, count) * full[:, chosen]
     return block - sparse.csr_array(shifts)[groups], shifts
+
+
+def _may_have_full_column(block: Block) -> bool:
+    """A full column is absent from under 1% of the rows, so it fills half of any 2% of them."""
+    rows = -(-block.shape[0] // 50)
+    return bool(np.bincount(block.indices[: block.indptr[rows]], minlength=1).max() >= rows / 2)

@@ -44,7 +44,7 @@ def block_moments(block: Block, groups: Array | None = None, *, precision: Any) 
         else:
             shifts, sums, scatter = _dense_products(block, members, len(present), precision)
         weighted = sums / np.sqrt(counts)[:, None]
-        subtract_gram(scatter, weighted)
+        _update(np.subtract, scatter, weighted)
     return Moments(present, counts, shifts + sums / counts[:, None], scatter)
 
 
@@ -63,7 +63,7 @@ def merge_moments(*parts: Moments) -> Moments:
         means[slots] += gap * share[:, None]
         counts[slots] += part.counts
         scatter += part.scatter
-    subtract_gram(scatter, np.concatenate(gaps), sign=-1)
+    _update(np.add, scatter, np.concatenate(gaps))
     return Moments(groups, counts, means, scatter)
 
 
@@ -74,10 +74,10 @@ def products_bytes(rows: int, columns: int, thin: bool = False) -> int:
     return 8 * columns * (min(rows, GRAM_ROWS) + columns) + TILE_BYTES
 
 
-def subtract_gram(matrix: Array, rows: Array, sign: int = 1) -> None:
-    """matrix -= sign * rows.T @ rows, without a second matrix of that size."""
-    for band in spans(len(matrix), 64):
-        matrix[band] -= (sign * rows[:, band].T) @ rows
+def _update(combine: np.ufunc, matrix: Array, rows: Array) -> None:
+    """Add or subtract rows.T @ rows, in place. For few rows, a second matrix costs the most."""
+    for band in spans(len(matrix), 64 if len(rows) < 200 else len(matrix)):
+        combine(matrix[band], rows[:, band].T @ rows, out=matrix[band])
 
 
 def _dense_products(

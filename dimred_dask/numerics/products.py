@@ -44,7 +44,7 @@ class Centred:
         if self.thin:
             from dimred_dask.numerics import sparse_kernels
 
-            product = sparse_kernels.transposed_times(self.block, rounded)
+            product = sparse_kernels.transposed_times(self.block, rounded).astype(np.float64)
         else:
             product = np.zeros((self.block.shape[1], weights.shape[1]))
             for rows, columns, tile in self._tiles():

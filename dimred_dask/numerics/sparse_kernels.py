@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dimred_dask.numerics.blocks import Array, Block, float_type
-from dimred_dask.numerics.compiled import kernel, prefetch
+from dimred_dask.numerics.compiled import LANES, add_scaled, kernel, prefetch
 
 GRAM_TILE = 1 << 19  # entries regrouped by column at a time
 LOOK_AHEAD = 4
@@ -33,16 +33,21 @@ def gram(block: Block) -> Array:
 
 def times(block: Block, weights: Array) -> Array:
     """block @ weights, in the type of `weights`."""
-    product = np.zeros((block.shape[0], weights.shape[1]), weights.dtype)
-    _add_product(*_parts(block), np.ascontiguousarray(weights), product)
-    return product
+    return _product(block, weights, block.shape[0], False)
 
 
 def transposed_times(block: Block, weights: Array) -> Array:
-    """block.T @ weights, in float64."""
-    product = np.zeros((block.shape[1], weights.shape[1]))
-    _add_transposed_product(*_parts(block), np.ascontiguousarray(weights), product)
-    return product
+    """block.T @ weights, in the type of `weights`."""
+    return _product(block, weights, block.shape[1], True)
+
+
+def _product(block: Block, weights: Array, height: int, transposed: bool) -> Array:
+    width = weights.shape[1]
+    if width % LANES:
+        weights = np.pad(weights, ((0, 0), (0, -width % LANES)))
+    product = np.zeros((height, weights.shape[1]), weights.dtype)
+    _add_product(*_parts(block), np.ascontiguousarray(weights), product, transposed)
+    return product[:, :width]
 
 
 def group_sums(block: Block, groups: Array, count: int) -> Array:
@@ -104,25 +109,20 @@ def _mirror(product: Any) -> None:
 
 
 @kernel
-def _add_product(values: Any, indices: Any, offsets: Any, weights: Any, product: Any) -> None:
-    for row in range(len(product)):
-        target = product[row]
-        for entry in range(offsets[row], offsets[row + 1]):
-            source, value = weights[indices[entry]], values[entry]
-            for axis in range(len(target)):
-                target[axis] += value * source[axis]
-
-
-@kernel
-def _add_transposed_product(
-    values: Any, indices: Any, offsets: Any, weights: Any, product: Any
+def _add_product(
+    values: Any, indices: Any, offsets: Any, weights: Any, product: Any, transposed: bool
 ) -> None:
-    for row in range(len(weights)):
-        source = weights[row]
+    width = weights.shape[1]
+    scattered = product.ravel() if transposed else weights.ravel()
+    for row in range(len(offsets) - 1):
         for entry in range(offsets[row], offsets[row + 1]):
-            target, value = product[indices[entry]], np.float64(values[entry])
-            for axis in range(len(source)):
-                target[axis] += value * source[axis]
+            ahead = np.int64(indices[min(np.int64(entry) + LOOK_AHEAD, len(indices) - 1)]) * width
+            for line in range(0, width, 16):
+                prefetch(scattered, ahead + line)
+            if transposed:
+                add_scaled(product, indices[entry], weights, row, values[entry])
+            else:
+                add_scaled(product, row, weights, indices[entry], values[entry])
 
 
 @kernel

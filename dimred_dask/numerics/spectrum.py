@@ -22,13 +22,13 @@ SIGN_TIE = 1e-3
 class Wanted(NamedTuple):
     """How many components: a count, a share of the variance, or else `most`."""
 
-    count: int | None
+    number: int | None
     share: float | None
     most: int
 
     def among(self, squares: Array, total: float) -> int:
         if self.share is None:
-            return self.count or self.most
+            return self.number or self.most
         explained = np.cumsum(squares) / total
         return min(int(np.searchsorted(explained, self.share - 1e-12)) + 1, self.most)
 
@@ -60,7 +60,7 @@ def decompose(scatter: Array, wanted: Wanted, rank: int) -> Spectrum:
     total = check_total(float(diagonal.sum()))
     live = diagonal > 0
     inner = scatter if live.all() else scatter[np.ix_(live, live)]
-    squares, vectors = _eigenpairs(inner, wanted.count)
+    squares, vectors = _eigenpairs(inner, wanted.number)
     count = wanted.among(squares, total)
     asked = min(count, len(squares), rank)
     summed = diagonal[live] @ vectors[:, :asked] ** 2

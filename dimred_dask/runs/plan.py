@@ -21,7 +21,7 @@ LARGE_INPUT_BYTES = 750_000_000
 MOST_BLOCK_BYTES = 256_000_000
 LEAST_BLOCK_BYTES = 1_000_000
 ROW_BYTES = 64  # codes, masks and sort orders that a task makes for each row
-IDLE_BYTES = 170_000_000  # a worker with its libraries loaded
+IDLE_BYTES = 150_000_000  # a worker with its libraries loaded
 NUMBA_BYTES = 110_000_000
 USABLE_SHARE = 0.85  # Dask's nanny ends a worker at 0.95 of its limit
 KEPT_SHARE = 0.5  # Dask starts to spill at 0.6, and blocks do not spread evenly
@@ -124,7 +124,7 @@ class Needs:
         for fit in layouts(table, route.by_columns, route.good_length):
             working = route.task_bytes(fit.block[route.by_columns]) + route.part_bytes
             working += fit.block_bytes * self.copies_blocks
-            levels = math.ceil(math.log(fit.count, route.fan_in))
+            levels = int(math.log(fit.count, route.fan_in))
             waiting = min(fit.count, (route.fan_in - 1) * levels + threads) * (fit.count > 1)
             peak = fit.peak(threads, working) + waiting * route.part_bytes + route.resident_bytes
             peak, write = max(peak, route.solve_bytes), None

@@ -151,7 +151,7 @@ class StoredArray:
     def _select(self, array: Any, spans: Spans) -> Array:
         if not self.is_native or 0 in _extent(spans):
             return np.ascontiguousarray(array[spans]).astype(self.dtype, copy=False)
-        values = np.empty(_extent(spans), self.dtype)
+        values: Any = np.empty(_extent(spans), self.dtype)
         array.get_basic_selection(spans, out=NDBuffer(values))
         return values
 

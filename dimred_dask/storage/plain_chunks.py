@@ -26,9 +26,10 @@ class PlainChunks(NamedTuple):
     @classmethod
     def of(cls, metadata: Any) -> "PlainChunks | None":
         """For an array of native numbers in C order; None if its chunks are not plain."""
+        options: dict[str, Any] = {}
         if metadata.zarr_format == 2:
             codecs = [*(metadata.filters or ()), metadata.compressor]
-            names, options = [codec.codec_id for codec in codecs if codec is not None], {}
+            names = [codec.codec_id for codec in codecs if codec is not None]
         else:
             first, *rest = (codec.to_dict() for codec in metadata.codecs)
             endian = first.get("configuration", {}).get("endian", sys.byteorder)

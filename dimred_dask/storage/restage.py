@@ -13,6 +13,7 @@ import dask.array as da
 import numpy as np
 import zarr
 from scipy import sparse
+from zarr.codecs import ZstdCodec
 
 from dimred_dask.storage.arrays import StoredArray
 from dimred_dask.storage.tables import DenseTable, Shape, SparseTable, Table, blocked, region
@@ -53,7 +54,7 @@ def restage(
         shape=table.shape,
         chunks=(min(tile[0], block[0]), min(tile[1], block[1])),
         dtype=_scratch_type(table.dtype),
-        compressors=zarr.codecs.ZstdCodec(level=-5) if table.is_sparse else None,
+        compressors=ZstdCodec(level=-5) if table.is_sparse else None,
     )
     stored = StoredArray.of(scratch, folder)
     copies = blocked(table, tile).map_blocks(partial(_write, stored), meta=np.empty((0, 0)))

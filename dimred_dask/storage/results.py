@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import zarr
+from zarr.codecs import ZstdCodec
 
 from dimred_dask.errors import InputError
 from dimred_dask.storage.arrays import Array, StoredArray, is_node, open_node
@@ -71,7 +72,7 @@ def create_array(
         shape=shape,
         chunks=tuple(max(1, size) for size in (min(chunk_rows, shape[0]), *shape[1:])),
         dtype=str if is_text else dtype,
-        compressors=zarr.codecs.ZstdCodec(level=1, checksum=True),
+        compressors=ZstdCodec(level=1, checksum=True),
         dimension_names=dimensions,
     )
     return StoredArray.of(array, path)

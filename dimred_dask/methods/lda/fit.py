@@ -144,7 +144,7 @@ def _stack_gram(settings: LDASettings, block: Array, codes: Array) -> tuple[Arra
     gram, live = np.zeros((len(block) + len(classes.groups),) * 2), 0
     for stack, columns in _stacks(settings, block, classes):
         gram += stack @ stack.T
-        live += np.count_nonzero(columns.weights)
+        live += int(np.count_nonzero(columns.weights))
     return gram, live
 
 

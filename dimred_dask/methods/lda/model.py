@@ -1,7 +1,7 @@
 """A fitted LDA, and what it does to a block of rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from dimred_dask.numerics.products import Centred
 FAR_APART = 1e3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LDAModel(Model):
     actions = ("transform", "predict", "score")
 
@@ -30,8 +30,8 @@ class LDAModel(Model):
     weights: Array = stored("feature")
     within_axes: Array = stored("within_axis", "feature")
     within_variances: Array = stored("within_axis")
-    other_variance: float = field()
-    shrinkage: float = field()
+    other_variance: float
+    shrinkage: float
 
     @property
     def width(self) -> int:

@@ -71,7 +71,7 @@ def _stage(name: str, rows: Rows, precision: Any) -> str:
 
 def _within(wanted: Wanted, fitted: int) -> Wanted:
     """Skipped rows lower the number of components that exist."""
-    if fitted < (needed := max(2, wanted.count or 0)):
+    if fitted < (needed := max(2, wanted.number or 0)):
         raise InputError(f"Only {fitted} of the rows are complete, and this fit needs {needed}.")
     return wanted._replace(most=min(wanted.most, fitted))
 
@@ -144,7 +144,7 @@ def _solve_krylov(rows: Rows, goal: Goal, route: Route, seed: int) -> tuple[Dela
     total, fitted, fits_float32 = runner.fetch(_totals, columns, goal)
     wanted = _within(goal.wanted, fitted)
     precision = rows.precisions()[0] if fits_float32 else np.float64
-    count = wanted.count or min(FIRST_SHARE_COMPONENTS, route.width)
+    count = wanted.number or min(FIRST_SHARE_COMPONENTS, route.width)
     found, passes = None, 0
     while True:
         state = runner.call(_start, rows.values.shape[1], count, seed, found)
@@ -235,8 +235,7 @@ def _fit_row_gram(rows: Rows, goal: Goal) -> Fit:
         precision = np.float64
         rotated = blocks.reduce("refine", partial(_row_gram, goal, precision), add, found)
         found = runner.call(_refine, found, rotated)
-    summarise = partial(_loadings, goal, precision)
-    loadings = blocks.reduce("components", summarise, side_by_side, found)
+    loadings = blocks.reduce("components", partial(_loadings, goal, precision), side_by_side, found)
     both = runner.call(_wide_model, found, loadings, goal, precision)
     embedding = blocks.with_skipped_rows(runner.call(itemgetter(1), both))
     return Fit(runner.call(itemgetter(0), both), embedding)

@@ -1,6 +1,6 @@
 """A fitted PCA, and what it does to a block of rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from dimred_dask.numerics.blocks import Array, Block, dense, float_type, is_thin
 from dimred_dask.numerics.products import Centred
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PCAModel(Model):
     actions = ("transform", "reconstruct", "score")
 
@@ -19,7 +19,7 @@ class PCAModel(Model):
     components: Array = stored("component", "feature")
     explained_variance: Array = stored("component")
     explained_variance_ratio: Array = stored("component")
-    whiten: bool = field()
+    whiten: bool
 
     @property
     def width(self) -> int:

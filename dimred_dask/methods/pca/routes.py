@@ -38,8 +38,8 @@ def offer_routes(problem: Problem, settings: PCASettings) -> list[Route]:
     if columns > ALWAYS_COVARIANCE:
         if rows < columns:
             options.append(_row_gram(problem, settings))
-        counts = SHARE_COMPONENTS if settings.variance else (settings.components or most,)
-        counts = tuple(count for count in counts if 4 * krylov.block_width(count) <= most)
+        asked = SHARE_COMPONENTS if settings.variance else (settings.components or most,)
+        counts = [count for count in asked if 4 * krylov.block_width(count) <= most]
         # The sort is stable, so these stay in order: more components, then a larger basis.
         options += [
             (_krylov_cost(problem, counts[0]), _krylov(problem.columns, count, blocks))
@@ -112,7 +112,7 @@ def _krylov(columns: int, count: int, blocks: int) -> Route:
         count,
         task_bytes=lambda length: block_bytes + 16 * length * width + TILE_BYTES,
         part_bytes=block_bytes,
-        solve_bytes=(5 * blocks // 2 + 6) * block_bytes + 8 * 8 * basis**2,
+        solve_bytes=(3 * blocks + 12) * block_bytes + 8 * 8 * basis**2,
         model_bytes=8 * count * columns,
         resident_bytes=(blocks + 2) * block_bytes,
         good_length=20 * width,

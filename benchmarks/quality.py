@@ -1,0 +1,64 @@
+"""Each result's distance from a float64 answer that shares no code with the contenders."""
+
+from pathlib import Path
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse.linalg
+import zarr
+from scipy import sparse
+
+from workloads import DATA, workload
+
+
+def blocks(name: str):
+    table = zarr.open_group(workload(name), mode="r")["X"]
+    if isinstance(table, zarr.Array):
+        return (table[at : at + 10_000].astype("f8") for at in range(0, table.shape[0], 10_000))
+    parts = tuple(table[part][...] for part in ("data", "indices", "indptr"))
+    matrix = sparse.csr_array(parts, shape=table.attrs["shape"])
+    return (
+        matrix[at : at + 10_000].toarray().astype("f8") for at in range(0, matrix.shape[0], 10_000)
+    )
+
+
+def pca_variances(name: str, count: int) -> np.ndarray:
+    rows = sum(len(block) for block in blocks(name))
+    mean = sum(block.sum(axis=0) for block in blocks(name)) / rows
+    if len(mean) <= 5000:
+        scatter = sum((centred := block - mean).T @ centred for block in blocks(name))
+        return np.linalg.eigvalsh(scatter)[::-1][:count] / (rows - 1)
+    centred = np.concatenate([block - mean for block in blocks(name)])
+    singular = scipy.sparse.linalg.svds(centred, count, return_singular_vectors=False, rng=0)
+    return np.sort(singular)[::-1] ** 2 / (rows - 1)
+
+
+def lda_ratios(name: str, count: int) -> np.ndarray:
+    values, labels = (
+        np.concatenate(list(blocks(name))),
+        zarr.open_array(workload(name) / "labels")[...],
+    )
+    within = between = 0
+    for label in np.unique(labels):
+        members = values[labels == label]
+        gap = members.mean(axis=0) - values.mean(axis=0)
+        within += np.cov(members.T, bias=True) * len(members)
+        between += np.outer(gap, gap) * len(members)
+    spreads = scipy.linalg.eigvalsh(between, within)[::-1]
+    return spreads[:count] / spreads.sum()
+
+
+MEASURES = {
+    "pca": ("explained_variance", pca_variances),
+    "lda": ("explained_variance_ratio", lda_ratios),
+}
+
+
+def worst_error(method: str, name: str, count: int, result: Path) -> float:
+    """The largest relative error among the components' variances."""
+    member, exact = MEASURES[method]
+    cached = DATA / f"{name}-{method}-{count}.npy"
+    if not cached.exists():
+        np.save(cached, exact(name, count))
+    found = zarr.open_array(result / "model" / member, mode="r")[...]
+    return float(np.abs(found / np.load(cached) - 1).max())

@@ -1,0 +1,155 @@
+"""Times `dimred` beside its peers, each a whole process from Zarr to Zarr, and prints a table."""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from quality import worst_error
+from workloads import DATA, workload
+
+HERE = Path(__file__).parent
+DIMRED = Path(sys.executable).with_name("dimred")
+OUTPUT = DATA / "output.zarr"
+SLOW_SECONDS = 45  # a contender slower than this runs once
+IMPORTS = "import zarr, dask, sklearn"
+
+
+@dataclass(frozen=True)
+class Case:
+    method: str
+    workload: str
+    count: int
+    peers: tuple[str, ...] = ()  # "library solver"
+    options: tuple[str, ...] = ("",)  # dimred's, one contender each
+    is_checked: bool = True
+
+
+ONE, TWO = "--workers 1 --threads 1", "--workers 2 --threads 1"
+LIMITED = "--memory-limit 500MB"
+SKLEARN_WIDE = ("scikit-learn randomized", "scikit-learn arpack")
+CASES = {
+    "pca": Case(
+        "pca",
+        "fashion-1m",
+        50,
+        ("scikit-learn covariance_eigh", "scanpy covariance_eigh", "dask-ml auto"),
+        ("", LIMITED),
+    ),
+    "pca-small": Case("pca", "fashion", 50, ("scikit-learn covariance_eigh",)),
+    "pca-sparse": Case(
+        "pca",
+        "sparse",
+        50,
+        ("scanpy covariance_eigh", "scikit-learn covariance_eigh", "scikit-learn arpack"),
+    ),
+    "pca-wide": Case("pca", "wide", 50, SKLEARN_WIDE),
+    "pca-square": Case("pca", "square", 50, SKLEARN_WIDE),
+    "lda": Case("lda", "fashion-1m", 9, ("scikit-learn eigen",)),
+    "iris-pca": Case("pca", "iris", 2, (IMPORTS,), ("", TWO)),
+    "iris-lda": Case("lda", "iris", 2, (IMPORTS,), ("", TWO)),
+    "workers": Case("pca", "fashion-1m", 50, options=(TWO, ONE)),
+    "ten-times": Case("pca", "fashion-10m", 50, options=(LIMITED,), is_checked=False),
+}
+
+
+@dataclass
+class Contender:
+    name: str
+    command: list
+    cores: int | None = None
+    seconds: list[float] = field(default_factory=list)
+    memory: int = 0
+    error: float | None = None
+
+
+def contenders(case: Case, peer_python: str) -> list[Contender]:
+    source, count = workload(case.workload), str(case.count)
+    ours = [DIMRED, case.method, source, OUTPUT, "-k", count, "--json", "--quiet"]
+    found = [
+        # On two cores, one worker would have the second for its scheduler.
+        Contender(f"dimred {extra}".strip(), ours + extra.split(), 1 if extra == ONE else None)
+        for extra in case.options
+    ]
+    for peer in case.peers:
+        script = [HERE / "peers.py", case.method, *peer.split(), source, OUTPUT, count]
+        found.append(Contender(peer, [peer_python, *(["-c", peer] if peer == IMPORTS else script)]))
+    return found
+
+
+def measure(contender: Contender) -> None:
+    shutil.rmtree(OUTPUT, ignore_errors=True)
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("OPENBLAS_", "OMP_"))}
+    cores = sorted(os.sched_getaffinity(0))[: contender.cores]
+    start = time.perf_counter()
+    process = subprocess.Popen(
+        contender.command,
+        stdout=subprocess.PIPE,
+        env=environment,
+        preexec_fn=lambda: os.sched_setaffinity(0, cores),
+    )
+    printed = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    contender.seconds.append(time.perf_counter() - start)
+    if status:
+        sys.exit(f"{contender.name} failed")
+    memory = usage.ru_maxrss * 1024
+    if contender.command[0] == DIMRED:
+        record = json.loads(printed)
+        memory += record["plan"]["workers"] * (record["peak_worker_memory"] or 0)
+    contender.memory = max(contender.memory, memory)
+
+
+def apart(function, *arguments):
+    """In a process of its own: a child's peak memory starts from its parent's."""
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def run_case(name: str, case: Case, peer_python: str, repeats: int) -> None:
+    apart(workload, case.workload)
+    entrants = contenders(case, peer_python)
+    # One untimed run fills the page cache and Numba's.
+    if case.is_checked:
+        measure(Contender("warm-up", entrants[0].command))
+    for repeat in range(repeats):
+        for contender in entrants:
+            if repeat and contender.seconds[0] > SLOW_SECONDS:
+                continue
+            measure(contender)
+            if repeat == 0 and case.is_checked and OUTPUT.exists():
+                contender.error = apart(worst_error, case.method, case.workload, case.count, OUTPUT)
+    ours = statistics.median(entrants[0].seconds)
+    for contender in entrants:
+        seconds = statistics.median(contender.seconds)
+        error = "" if contender.error is None else f"{contender.error:.0e}"
+        print(
+            f"| {name} | `{contender.name}` | {seconds:.1f} | {seconds / ours:.2f} "
+            f"| {contender.memory / 1e9:.2f} | {error} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(CASES)}")
+    parser.add_argument("--peer-python", default=sys.executable, help="has requirements.txt")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+    print("| Case | Contender | Seconds | Relative | Peak GB | Error |\n|---|---|--:|--:|--:|--:|")
+    for name in arguments.cases or CASES:
+        run_case(name, CASES[name], arguments.peer_python, arguments.repeats)
+    shutil.rmtree(OUTPUT, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()
