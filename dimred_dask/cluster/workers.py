@@ -176,7 +176,8 @@ class _Worker(Worker):
 
 class _Nanny(Nanny):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"worker_class": _Worker})
+        options["worker_class"] = _Worker
+        super().__init__(*arguments, **options)
 
     async def kill(self, timeout: float = 5, reason: str = "nanny-kill") -> None:
         # A worker holds nothing worth saving, and a polite stop waits for its running tasks.
