@@ -75,7 +75,53 @@ def sklearn_lda(source, output, count, solver):
     save(output, lda.transform(rows), explained_variance_ratio=lda.explained_variance_ratio_)
 
 
+def save_graph(output, indices, distances):
+    group = zarr.create_group(output)
+    for name, values in (("indices", indices), ("distances", distances)):
+        group.create_array(
+            name, data=np.ascontiguousarray(values), chunks=(100_000, values.shape[1])
+        )
+
+
+def pynndescent_knn(source, output, count, metric):
+    from pynndescent import NNDescent
+
+    indices, distances = NNDescent(
+        load(source), metric=metric, n_neighbors=count + 1
+    ).neighbor_graph
+    save_graph(output, indices[:, 1:], distances[:, 1:])
+
+
+def faiss_knn(source, output, count, factory):
+    import faiss
+
+    rows = load(source)
+    index = faiss.index_factory(rows.shape[1], factory)
+    index.add(rows)
+    squares, indices = index.search(rows, count + 1)
+    save_graph(output, indices[:, 1:], np.sqrt(np.maximum(squares[:, 1:], 0)))
+
+
+def manifolds_knn(source, output, count, method):
+    from manifolds_rs import knn_graph
+
+    save_graph(output, *knn_graph(load(source), count, ann=method))
+
+
+def sklearn_knn(source, output, count, metric):
+    from sklearn.neighbors import NearestNeighbors
+
+    search = NearestNeighbors(n_neighbors=count, metric=metric, n_jobs=-1).fit(load(source))
+    save_graph(output, *search.kneighbors()[::-1])
+
+
 PEERS = {
+    "knn": {
+        "pynndescent": pynndescent_knn,
+        "faiss": faiss_knn,
+        "manifolds-rs": manifolds_knn,
+        "scikit-learn": sklearn_knn,
+    },
     "pca": {"scikit-learn": sklearn_pca, "dask-ml": dask_ml_pca, "scanpy": scanpy_pca},
     "lda": {"scikit-learn": sklearn_lda},
 }

@@ -7,6 +7,7 @@ import scipy.linalg
 import scipy.sparse.linalg
 import zarr
 from scipy import sparse
+from sklearn.neighbors import NearestNeighbors
 
 from workloads import DATA, workload
 
@@ -48,6 +49,19 @@ def lda_ratios(name: str, count: int) -> np.ndarray:
     return spreads[:count] / spreads.sum()
 
 
+def missed_neighbours(name: str, count: int, result: Path) -> float:
+    """1 - recall, on 2,000 rows searched against all rows."""
+    found = zarr.open_array(result / "indices", mode="r")[...]
+    chosen = np.random.default_rng(7).choice(len(found), 2000, replace=False)
+    rows = np.concatenate(list(blocks(name)))
+    cached = DATA / f"{name}-knn-{count}.npy"
+    if not cached.exists():
+        search = NearestNeighbors(n_neighbors=count + 1, algorithm="brute").fit(rows)
+        np.save(cached, search.kneighbors(rows[chosen])[0][:, -1])
+    distances = np.array([np.linalg.norm(rows[found[row]] - rows[row], axis=1) for row in chosen])
+    return float(np.mean(distances > np.load(cached)[:, None] * (1 + 1e-6)))
+
+
 MEASURES = {
     "pca": ("explained_variance", pca_variances),
     "lda": ("explained_variance_ratio", lda_ratios),
@@ -55,7 +69,9 @@ MEASURES = {
 
 
 def worst_error(method: str, name: str, count: int, result: Path) -> float:
-    """The largest relative error among the components' variances."""
+    """The largest relative error among the components' variances, or the neighbours missed."""
+    if method == "knn":
+        return missed_neighbours(name, count, result)
     member, exact = MEASURES[method]
     cached = DATA / f"{name}-{method}-{count}.npy"
     if not cached.exists():

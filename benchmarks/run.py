@@ -35,6 +35,7 @@ class Case:
 ONE, TWO = "--workers 1 --threads 1", "--workers 2 --threads 1"
 LIMITED = "--memory-limit 500MB"
 SKLEARN_WIDE = ("scikit-learn randomized", "scikit-learn arpack")
+NN_DESCENT, BRUTE = "pynndescent euclidean", "scikit-learn euclidean"
 CASES = {
     "pca": Case(
         "pca",
@@ -55,6 +56,16 @@ CASES = {
     "lda": Case("lda", "fashion-1m", 9, ("scikit-learn eigen",)),
     "iris-pca": Case("pca", "iris", 2, (IMPORTS,), ("", TWO)),
     "iris-lda": Case("lda", "iris", 2, (IMPORTS,), ("", TWO)),
+    "knn-15": Case("knn", "fashion-1m-50", 15, (NN_DESCENT, "faiss HNSW32")),
+    "knn-90": Case("knn", "fashion-1m-50", 90, (NN_DESCENT,)),
+    "knn-exact": Case(
+        "knn", "fashion", 15, ("manifolds-rs exhaustive", "faiss Flat"), ("--exact",)
+    ),
+    "knn-uniform": Case("knn", "uniform", 15, ("faiss Flat", BRUTE)),
+    "knn-clustered": Case("knn", "clustered", 15, (NN_DESCENT,)),
+    "knn-embeddings": Case("knn", "embeddings", 15, (NN_DESCENT,)),
+    "knn-sparse": Case("knn", "sparse-small", 15, (BRUTE,)),
+    "knn-limited": Case("knn", "fashion-1m", 15, options=("--workers 2 --memory-limit 1GB",)),
     "workers": Case("pca", "fashion-1m", 50, options=(TWO, ONE)),
     "ten-times": Case("pca", "fashion-10m", 50, options=(LIMITED,), is_checked=False),
 }
@@ -72,7 +83,8 @@ class Contender:
 
 def contenders(case: Case, peer_python: str) -> list[Contender]:
     source, count = workload(case.workload), str(case.count)
-    ours = [DIMRED, case.method, source, OUTPUT, "-k", count, "--json", "--quiet"]
+    option = "--neighbors" if case.method == "knn" else "-k"
+    ours = [DIMRED, case.method, source, OUTPUT, option, count, "--json", "--quiet"]
     found = [
         # On two cores, one worker would have the second for its scheduler.
         Contender(f"dimred {extra}".strip(), ours + extra.split(), 1 if extra == ONE else None)
@@ -116,9 +128,10 @@ def apart(function, *arguments):
 def run_case(name: str, case: Case, peer_python: str, repeats: int) -> None:
     apart(workload, case.workload)
     entrants = contenders(case, peer_python)
-    # One untimed run fills the page cache and Numba's.
-    if case.is_checked:
-        measure(Contender("warm-up", entrants[0].command))
+    # Untimed runs fill the page cache and Numba's.
+    for contender in entrants if len(entrants) > 1 else ():
+        if contender is entrants[0] or (contender.name == NN_DESCENT and case.count < 50):
+            measure(Contender("warm-up", contender.command))
     for repeat in range(repeats):
         for contender in entrants:
             if repeat and contender.seconds[0] > SLOW_SECONDS:
@@ -129,7 +142,7 @@ def run_case(name: str, case: Case, peer_python: str, repeats: int) -> None:
     ours = statistics.median(entrants[0].seconds)
     for contender in entrants:
         seconds = statistics.median(contender.seconds)
-        error = "" if contender.error is None else f"{contender.error:.0e}"
+        error = "" if contender.error is None else f"{contender.error:.1e}"
         print(
             f"| {name} | `{contender.name}` | {seconds:.1f} | {seconds / ours:.2f} "
             f"| {contender.memory / 1e9:.2f} | {error} |",

@@ -64,6 +64,32 @@ def write_repeated(group: zarr.Group, name: str, times: int) -> None:
         link.hardlink_to(workload(name) / f"X/c/{chunk % chunks}/0")
 
 
+def write_projection(group: zarr.Group, name: str, count: int) -> None:
+    """Another workload on its top principal axes."""
+    from sklearn.decomposition import PCA
+
+    rows = zarr.open_array(workload(name) / "X", mode="r")[...]
+    embedding = PCA(count, svd_solver="covariance_eigh", copy=False).fit_transform(rows)
+    group.create_array("X", data=embedding, chunks=(CHUNK_ROWS, count))
+
+
+def write_points(group: zarr.Group, rows: int, columns: int, clusters: int, hidden: int) -> None:
+    """Clusters of unequal width, each in `hidden` directions of its own, plus a little noise."""
+    rng = np.random.default_rng(3)
+    values = 0.1 * rng.standard_normal((rows, columns), dtype="f4")
+    for members in np.array_split(rng.permutation(rows), clusters):
+        sheet = rng.standard_normal((hidden, columns)) * rng.uniform(0.3, 1) / hidden**0.5
+        values[members] += rng.standard_normal((len(members), hidden)) @ sheet + rng.normal(
+            0, 0.5, columns
+        )
+    group.create_array("X", data=values, chunks=(CHUNK_ROWS, columns))
+
+
+def write_uniform(group: zarr.Group, rows: int, columns: int) -> None:
+    values = np.random.default_rng(4).random((rows, columns), dtype="f4")
+    group.create_array("X", data=values, chunks=(CHUNK_ROWS, columns))
+
+
 def write_iris(group: zarr.Group) -> None:
     from sklearn.datasets import load_iris
 
@@ -108,6 +134,11 @@ WORKLOADS: dict[str, Callable[[zarr.Group], None]] = {
     "fashion": lambda group: write_fashion(group, 1),
     "fashion-1m": lambda group: write_fashion(group, 15),
     "fashion-10m": lambda group: write_repeated(group, "fashion-1m", 10),
+    "fashion-1m-50": lambda group: write_projection(group, "fashion-1m", 50),
+    "uniform": lambda group: write_uniform(group, 50_000, 128),
+    "clustered": lambda group: write_points(group, 500_000, 32, 200, 12),
+    "embeddings": lambda group: write_points(group, 100_000, 768, 100, 40),
+    "sparse-small": lambda group: write_counts(group, 30_000, 2_000, 0.05),
     "sparse": lambda group: write_counts(group, 1_000_000, 2_000, 0.05),
     "wide": lambda group: write_factors(group, 2_000, 200_000, 50),
     "square": lambda group: write_factors(group, 20_000, 20_000, 500),

@@ -24,11 +24,11 @@ def _require(condition: bool, value: Any) -> Any:
     return value
 
 
-def _whole(least: int) -> Kind:
+def _whole(least: int, most: float = math.inf) -> Kind:
     return Kind(
         "N",
-        f"a whole number, {least} or more",
-        lambda value: _require(int(str(value)) >= least, int(value)),
+        f"a whole number, {least} or more" if most == math.inf else f"from {least} to {most:,}",
+        lambda value: _require(least <= int(str(value)) <= most, int(value)),
     )
 
 
@@ -110,6 +110,22 @@ class LDASettings(Settings):
         Kind("auto|F", "auto or a number from 0 to 1", _shrinkage),
         "Shrink the within-class covariance. Default: no more than singular scatter needs.",
     )
+
+
+@dataclass(frozen=True)
+class KNNSettings(Settings):
+    neighbors: int = setting(15, _whole(1, 1000), "Neighbours of each row.")
+    metric: str = setting("euclidean", _choice("euclidean", "cosine"), "The distance.")
+    exact: bool = setting(False, FLAG, "Find the true neighbours of every row.")
+    recall: float = setting(0.99, SHARE, "The share of true neighbours that must be found.")
+    no_reference: bool = setting(
+        False, FLAG, "Leave out the copy of the rows that transform needs."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.exact and self.recall not in (1, KNNSettings.recall):
+            raise InputError("Give --exact or --recall, not both.")
 
 
 @dataclass(frozen=True)

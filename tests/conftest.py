@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from dimred_dask.methods import rows
-from dimred_dask.runs import plan
+from dimred_dask.runs import job, plan
 from dimred_dask.storage import arrays, restage
 
 settings.register_profile(
@@ -15,6 +15,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def in_this_process(monkeypatch):
+    """Workers would not see the patches below. tests/jobs runs the command on real clusters."""
+    monkeypatch.setattr(job, "CLUSTER_WORTH_BYTES", 10**12)
+
+
 @pytest.fixture
 def block_bytes(monkeypatch):
     """Scales the planner's sizes down, so that a small input takes the paths of a large one."""
@@ -22,7 +28,7 @@ def block_bytes(monkeypatch):
     def shrink(size):
         monkeypatch.setattr(plan, "SMALL_BLOCK_BYTES", size)
         monkeypatch.setattr(plan, "MOST_BLOCK_BYTES", 4 * size)
-        monkeypatch.setattr(restage, "TILE_BYTES", size)
+        monkeypatch.setattr(restage, "COPY_BYTES", size)
         monkeypatch.setattr(restage, "SMALL_BYTES", size // 8)
         monkeypatch.setattr(restage, "LARGE_SPARSE_CHUNK", size)
         monkeypatch.setattr(restage, "SPARSE_PIECE", (max(1, size // 32), 1))

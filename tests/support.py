@@ -10,19 +10,19 @@ import numpy as np
 import zarr
 from scipy import sparse
 
-from dimred_dask.runs.apply import ApplyJob
-from dimred_dask.runs.fit import FitJob
+from dimred_dask.runs.catalogue import fit_job, model_job
 from dimred_dask.runs.job import run_job
 from dimred_dask.settings import (
     ClusterSettings,
     InputSettings,
+    KNNSettings,
     LDASettings,
     PCASettings,
     RunSettings,
 )
 
 DIMRED = str(Path(sys.executable).with_name("dimred"))
-METHOD_SETTINGS = {"pca": PCASettings, "lda": LDASettings}
+METHOD_SETTINGS = {"pca": PCASettings, "lda": LDASettings, "knn": KNNSettings}
 
 
 def write_store(path, values, *, zarr_format=3, chunks="auto", shards=None, **beside):
@@ -63,7 +63,7 @@ def _run(job, output, options):
 def fit(method, source, output, route=None, **options):
     """`route` names the route to take, whichever the planner would prefer."""
     settings, reading = _pick(METHOD_SETTINGS[method], options), _pick(InputSettings, options)
-    job = FitJob(method, source, settings, reading, options.get("seed", 0))
+    job = fit_job(method, source, settings, reading, options.get("seed", 0))
     if route:
         offered = job.definition.routes
         job.definition = job.definition._replace(
@@ -73,7 +73,7 @@ def fit(method, source, output, route=None, **options):
 
 
 def apply(action, model, source, output, **options):
-    return _run(ApplyJob(action, model, source, _pick(InputSettings, options)), output, options)
+    return _run(model_job(action, model, source, _pick(InputSettings, options)), output, options)
 
 
 def dimred(*arguments, status=0, **options):

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import dask
 import dask.array as da
 import dask.threaded
+import numpy as np
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
@@ -89,7 +90,7 @@ def thread_runner(progress: Progress, threads: int) -> Iterator[Runner]:
 
 def deferred(function: Callable[..., Any], *arguments: Any) -> Delayed:
     """A lazy call. Unlike `dask.delayed`, it does not take plain arguments apart."""
-    key = f"{dask.utils.funcname(function).strip('_')}-{uuid.uuid4().hex}"
+    key = _task_name(function)
     needed: list[Any] = [argument for argument in arguments if isinstance(argument, Delayed)]
     values = [TaskRef(value.key) if isinstance(value, Delayed) else value for value in arguments]
     graph = HighLevelGraph.from_collections(key, {key: Task(key, function, *values)}, needed)
@@ -97,14 +98,28 @@ def deferred(function: Callable[..., Any], *arguments: Any) -> Delayed:
 
 
 def map_blocks(function: Callable[..., Any], values: da.Array, *others: Any) -> da.Array:
-    """One task for each block of `values`; it may return any object.
-
-    Names are never reused, so nothing is hashed and no stale block can be served.
-    """
-    name = f"{dask.utils.funcname(function).strip('_')}-{uuid.uuid4().hex}"
+    """One task for each block of `values`; it may return any object."""
+    name = _task_name(function)
     return da.map_blocks(
         function, values, *others, meta=values._meta, chunks=values.chunks, name=name
     )
+
+
+def map_numbers(function: Callable[..., Any], count: int, *others: Any) -> da.Array:
+    """One task for each number below `count`, which is its first argument."""
+    numbers = da.map_blocks(
+        _number, chunks=((1,) * count,), meta=np.empty(0), name=_task_name(_number)
+    )
+    return map_blocks(function, numbers, *others)
+
+
+def _number(block_info: dict[Any, Any]) -> int:
+    return block_info[None]["chunk-location"][0]
+
+
+def _task_name(function: Callable[..., Any]) -> str:
+    """Names are never reused, so nothing is hashed and no stale block can be served."""
+    return f"{dask.utils.funcname(function).strip('_')}-{uuid.uuid4().hex}"
 
 
 def _ticking(array: da.Array, tick: Tick) -> da.Array:

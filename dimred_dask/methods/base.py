@@ -41,6 +41,7 @@ class Route:
     solve_bytes: int  # the single task that makes the model
     model_bytes: int
     resident_bytes: int = 0  # held from pass to pass
+    later_task_bytes: int = 0  # of each running task once the blocks are no longer read
     by_columns: bool = False
     good_length: int = 1  # rows (or columns) of a block that make merging cheap beside it
     basis: int = 0  # most columns of an iterative solver's basis

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dimred_dask.errors import InputError
 from dimred_dask.methods.base import Model, Outputs
 from dimred_dask.numerics import missing
 from dimred_dask.numerics.blocks import Array, Block
@@ -44,6 +45,8 @@ class Mapping(NamedTuple):
 def _blank(values: Array, rows: Array) -> Array:
     """Integer classes become floats, since every integer is a class and only NaN is none."""
     if values.dtype.kind in "biu":
+        if (np.abs(values.astype(np.float64)) >= 2**53).any():
+            raise InputError("Classes above 2^53 cannot be written with skipped rows. Use strings.")
         values = values.astype(np.float64)
     blank = "" if values.dtype.kind == "T" else np.nan
     return np.where(rows.reshape(-1, *[1] * (values.ndim - 1)), blank, values).astype(values.dtype)

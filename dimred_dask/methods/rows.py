@@ -15,9 +15,12 @@ from dimred_dask.errors import InputError
 from dimred_dask.numerics import missing
 from dimred_dask.numerics.blocks import Array, Block, float_type
 from dimred_dask.numerics.columns import column_moments, merge_column_moments
+from dimred_dask.storage.labels import UNLABELLED
+from dimred_dask.storage.tables import region, unique_name
 
 # Below this many multiplications float64 costs nothing that a user would notice.
 FLOAT32_WORTH = 4e9
+SKIPPED = UNLABELLED - 1
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,17 @@ class Rows:
 
     def with_means_filled(self) -> "Rows":
         """Under `--missing mean`, one more pass finds the values that later passes fill in."""
+        return self.filled_from(self)
+
+    def filled_from(self, fitted: "Rows") -> "Rows":
         if self.missing != "mean":
             return self
-        columns = self.reduce("column means", _column_moments, merge_column_moments)
-        return replace(self, fill=self.runner.call(attrgetter("means"), columns))
+        if fitted.fill is not None:
+            return replace(self, fill=fitted.fill)
+        return replace(self, fill=self.runner.call(attrgetter("means"), fitted.column_moments()))
+
+    def column_moments(self) -> Delayed:
+        return self.reduce("column means", _column_moments, merge_column_moments)
 
     def reduce(
         self,
@@ -59,18 +69,20 @@ class Rows:
         total = self.runner.fold(stage, parts, partial(_merge_present, merge), self.fan_in)
         return self.runner.call(_require_rows, total)
 
-    def by_columns(self) -> "Columns":
+    def by_columns(self) -> "ColumnBlocks":
         """For values that are cut into blocks of columns."""
         skipped = None
         if self.missing == "skip":
             parts = map_blocks(missing.incomplete_rows, self.values)
             skipped = self.runner.fold("find incomplete rows", parts, _any)
         codes = None if self.codes is None else self.codes.to_delayed().item()
-        return Columns(self, self.runner.call(_row_roles, self.values.shape[0], codes, skipped))
+        return ColumnBlocks(
+            self, self.runner.call(_row_roles, self.values.shape[0], codes, skipped)
+        )
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnBlocks:
     """Blocks that hold all rows and some columns."""
 
     rows: Rows
@@ -92,14 +104,22 @@ class Columns:
         return self.rows.runner.call(_with_skipped_rows, embedding, self.roles)
 
 
-UNLABELLED, SKIPPED = -1, -2
-
-
 def refuse_missing(values: da.Array, source: str) -> da.Array:
     """The same array, whose tasks fail on the first NaN or infinity and name its place."""
     if values.dtype.kind != "f":
         return values
     return map_blocks(partial(_checked, source), values)
+
+
+def row_numbers(values: da.Array) -> da.Array:
+    """Codes that tell each task which rows it holds."""
+    chunks, meta = (values.chunks[0], (1,)), np.empty((0, 0), np.int64)
+    return da.map_blocks(_row_numbers, chunks=chunks, meta=meta, name=unique_name("rows"))
+
+
+def _row_numbers(block_info: dict[Any, Any]) -> Array:
+    rows = region(block_info, None)[0]
+    return np.arange(rows.start, rows.stop)[:, None]
 
 
 def side_by_side(*parts: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -1,6 +1,6 @@
 """Blocks of rows, dense or CSR, and the small pieces that every kernel needs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,6 +31,12 @@ def row_tiles(rows: int, width: int) -> Iterator[slice]:
 
 def dense(block: Block) -> Array:
     return block.toarray() if sparse.issparse(block) else block
+
+
+def stacked(blocks: Sequence[Block]) -> Block:
+    if sparse.issparse(blocks[0]):
+        return sparse.vstack(blocks, format="csr")
+    return np.concatenate(blocks)
 
 
 def is_thin(block: Block) -> bool:

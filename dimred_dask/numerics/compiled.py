@@ -6,8 +6,15 @@ import numba
 from llvmlite import ir
 from numba.core import cgutils
 
+_njit: Any = numba.njit
 # Without the GIL, so that a worker keeps answering its scheduler while a kernel runs.
-kernel = numba.njit(nogil=True, cache=True, fastmath={"contract"})
+kernel = _njit(nogil=True, cache=True, fastmath={"contract"})
+# May reorder sums, which lets them use SIMD.
+summing_kernel = _njit(nogil=True, cache=True, fastmath={"contract", "reassoc"}, _nrt=False)
+# Allocates nothing, so it needs none of the reference counts that would dominate a short call.
+inner_kernel = _njit(
+    nogil=True, fastmath={"contract"}, error_model="numpy", _nrt=False, forceinline=True
+)
 intrinsic: Any = numba.extending.intrinsic
 LANES = 8
 
@@ -64,3 +71,17 @@ def _vectors(
     width = builder.extract_value(matrix.shape, 1)
     start = builder.gep(matrix.data, [builder.mul(row, width)])
     return builder.bitcast(start, vector.as_pointer()), builder.udiv(width, width.type(LANES))
+
+
+def _reinterpreting(source: Any, target: Any) -> Any:
+    def typed(_: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            return builder.bitcast(arguments[0], context.get_value_type(target))
+
+        return target(source), generate
+
+    return intrinsic(typed)
+
+
+float_bits = _reinterpreting(numba.float32, numba.uint32)
+with_bits = _reinterpreting(numba.uint32, numba.float32)

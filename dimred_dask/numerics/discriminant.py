@@ -7,7 +7,7 @@ import numpy as np
 from dimred_dask.errors import InputError
 from dimred_dask.numerics.blocks import Array
 from dimred_dask.numerics.moments import Moments
-from dimred_dask.numerics.spectrum import check_total
+from dimred_dask.numerics.spectrum import check_finite, check_total
 
 # Within-class variances are raised to this share of the largest. It is far above float64
 # rounding, and leaves every direction of a scatter matrix that is not singular untouched.
@@ -46,11 +46,13 @@ def weigh_columns(counts: Array, means: Array, within: Array, shrinkage: Shrinka
     priors = counts / counts.sum()
     mean = means[0] + priors @ (means - means[0])
     within = np.maximum(within, 0) / counts.sum()
-    between = priors @ (means - mean) ** 2
+    with np.errstate(over="ignore"):
+        between = priors @ (means - mean) ** 2
+    check_finite(float(within.sum() + between.sum()))
     # A column that is constant inside every class counts as one that barely varies there.
     variance = np.where(within > 1e-28 * between, within, 1e-4 * between)
     weights = np.zeros_like(mean)
-    varies = ~(variance <= 0)
+    varies = variance > 0
     # A given shrinkage pulls towards the identity in the input's units, as in scikit-learn.
     weights[varies] = 1 if _is_given(shrinkage) else 1 / np.sqrt(variance[varies])
     return Columns(mean, means, weights)

@@ -22,10 +22,14 @@ class Lanczos(NamedTuple):
     rotation: Array  # the Ritz vectors in the basis
     residuals: Array
     steps: int
+    locked: Array  # eigenvectors already known, which the search stays clear of
+    ceiling: float  # the largest of their eigenvalues
 
     def converged(self, count: int, tolerance: float) -> bool:
         """Each of the first `count` values is within `tolerance` of a true one, relatively."""
-        bounds = np.maximum(tolerance * self.values[:count], ROUNDING * self.values[0])
+        top = abs(self.values[0])
+        noise = ROUNDING * max(top, np.sqrt(top * self.ceiling) / 10)
+        bounds = np.maximum(tolerance * self.values[:count], noise)
         return self.block.shape[1] == 0 or bool((self.residuals[:count] <= bounds).all())
 
     def vectors(self, count: int) -> Array:
@@ -37,18 +41,28 @@ def block_width(count: int) -> int:
     return -(-(count + max(6, count // 8)) // 8) * 8
 
 
-def start(size: int, width: int, seed: int, guess: Array | None = None) -> Lanczos:
-    block = np.random.default_rng(seed).standard_normal((size, min(width, size)))
+def start(
+    size: int,
+    width: int,
+    seed: int,
+    guess: Array | None = None,
+    locked: Array | None = None,
+    ceiling: float = 0,
+) -> Lanczos:
+    basis, empty = np.empty((size, 0)), np.empty((0, 0))
+    locked = basis if locked is None else locked
+    width = min(width, size - locked.shape[1])
+    block = np.random.default_rng(seed).standard_normal((size, width))
     if guess is not None:
         block[:, : guess.shape[1]] = guess
-    basis, empty = np.empty((size, 0)), np.empty((0, 0))
-    block = _orthonormal(block, basis, min(width, size), seed)
-    return Lanczos(basis, empty, block, np.empty(0), empty, np.empty(0), 0)
+    block = _orthonormal(block, (locked,), width, seed)
+    return Lanczos(basis, empty, block, np.empty(0), empty, np.empty(0), 0, locked, ceiling)
 
 
 def step(state: Lanczos, product: Array, most_columns: int) -> Lanczos:
     """Take in `product`, the operator times `state.block`."""
-    size, width = product.shape
+    size, width = len(product) - state.locked.shape[1], product.shape[1]
+    product = _outside(product, state.locked)
     basis = np.hstack([state.basis, state.block])
     known = state.basis.shape[1]
     overlap = basis.T @ product
@@ -63,16 +77,32 @@ def step(state: Lanczos, product: Array, most_columns: int) -> Lanczos:
     outside = product - basis @ overlap
     last = rotation[known:]
     residuals = np.sqrt(np.abs(np.einsum("ij,ij->j", last, (outside.T @ outside) @ last)))
-    block = _orthonormal(outside, basis, min(width, size - known - width), state.steps + 1)
+    block = _orthonormal(
+        outside, (state.locked, basis), min(width, size - known - width), state.steps + 1
+    )
     if block.shape[1] == width and known + 2 * width > most_columns and most_columns < size:
         kept = max(width, most_columns // 2 // width * width)
         basis, values, residuals = basis @ rotation[:, :kept], values[:kept], residuals[:kept]
         projected, rotation = np.diag(values), np.eye(kept)
-    return Lanczos(basis, projected, block, values, rotation, residuals, state.steps + 1)
+    return Lanczos(
+        basis,
+        projected,
+        block,
+        values,
+        rotation,
+        residuals,
+        state.steps + 1,
+        state.locked,
+        state.ceiling,
+    )
 
 
-def _orthonormal(block: Array, basis: Array, width: int, seed: int) -> Array:
-    """`width` orthonormal columns outside `basis` that span `block`, which is already outside it.
+def _outside(block: Array, basis: Array) -> Array:
+    return block - basis @ (basis.T @ block) if basis.size else block
+
+
+def _orthonormal(block: Array, bases: tuple[Array, ...], width: int, seed: int) -> Array:
+    """`width` orthonormal columns that span what `block` has outside the bases.
 
     Built from small Gram matrices, which is several times faster than Householder QR. Directions
     that `block` lacks are drawn at random.
@@ -81,8 +111,8 @@ def _orthonormal(block: Array, basis: Array, width: int, seed: int) -> Array:
         return block[:, :0]
     rng = np.random.default_rng([seed, 1])
     for attempt in range(12):
-        if attempt:
-            block = block - basis @ (basis.T @ block)
+        for basis in bases if attempt else ():
+            block = _outside(block, basis)
         gram = block.T @ block
         # The first round evens out the lengths; later ones must see which columns shrank.
         lengths = np.sqrt(gram.diagonal()) if attempt == 0 else np.ones(len(gram))

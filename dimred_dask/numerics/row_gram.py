@@ -9,12 +9,12 @@ from dimred_dask.numerics.blocks import Array, even_spans, spans
 from dimred_dask.numerics.columns import ColumnMoments
 from dimred_dask.numerics.moments import GRAM_ROWS, SAMPLE_STEP, left_float32_range
 
-TILE_VALUES = 1 << 21
+SPAN_VALUES = 1 << 21
 BAND_VALUES = 1 << 16  # stays in cache between the steps that centre it
 
 
 def column_spans(block: Array) -> Iterator[slice]:
-    return even_spans(block.shape[1], max(GRAM_ROWS, TILE_VALUES // len(block)))
+    return even_spans(block.shape[1], max(GRAM_ROWS, SPAN_VALUES // len(block)))
 
 
 def shifted_tiles(

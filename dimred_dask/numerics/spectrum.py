@@ -39,6 +39,7 @@ class Spectrum(NamedTuple):
     total: float
     needs_float64: bool  # had the products been float32
     needs_rotation: bool  # see `refine`
+    is_partial: bool  # found by iteration, so the vectors span only part of the space
 
 
 def is_partial(size: int, count: int | None) -> bool:
@@ -46,11 +47,15 @@ def is_partial(size: int, count: int | None) -> bool:
     return count is not None and size > 1200 and size > 20 * krylov.block_width(count)
 
 
-def check_total(total: float) -> float:
-    if not np.isfinite(total):
+def check_finite(squares: float) -> None:
+    if not np.isfinite(squares):
         raise InputError("The values are too large: their squares overflow float64. Scale them.")
+
+
+def check_total(total: float) -> float:
+    check_finite(total)
     if total <= 0:
-        raise InputError("Every column is constant, so there is no variance to analyse.")
+        raise InputError("Every column is constant (to within 1e-160), so nothing varies.")
     return total
 
 
@@ -75,7 +80,9 @@ def decompose(scatter: Array, wanted: Wanted, rank: int) -> Spectrum:
     padded[idle, found + np.arange(len(idle))] = 1
     squares = np.concatenate([np.maximum(squares[:found], 0), np.zeros(len(idle))])
     squares[rank:] = 0
-    return Spectrum(squares, padded, total, needs_float64, needs_rotation)
+    return Spectrum(
+        squares, padded, total, needs_float64, needs_rotation, vectors.shape[1] < len(inner)
+    )
 
 
 def refine(spectrum: Spectrum, rotated: Array) -> Spectrum:

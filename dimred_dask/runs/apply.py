@@ -11,7 +11,7 @@ from dimred_dask.errors import InputError, count_text
 from dimred_dask.methods.base import Model
 from dimred_dask.methods.mapping import Mapping
 from dimred_dask.runs.blockwise import BlockwiseJob
-from dimred_dask.runs.models import FEATURE_NAMES, FOLDER, load_model
+from dimred_dask.runs.models import FEATURE_NAMES, FOLDER, load_model, require_same_columns
 from dimred_dask.settings import InputSettings
 from dimred_dask.storage import results
 from dimred_dask.storage.arrays import TEXT_BYTES, local_path
@@ -41,7 +41,7 @@ class ApplyJob(BlockwiseJob):
         if action == "reconstruct":
             self._check_embedding()
         else:
-            self._check_columns()
+            require_same_columns(self.source, self.model_path, self.fitted, self.feature_names)
 
         outputs = Mapping(action, self.missing).preview(self.model, self.source.table.dtype)
         self.companions = {name: t for name, t in self.companions.items() if name not in outputs}
@@ -79,41 +79,16 @@ class ApplyJob(BlockwiseJob):
             return {FEATURE_NAMES: (self.feature_names, "feature")}
         return {}
 
-    def _check_columns(self) -> None:
-        source, fitted = self.source, self.fitted["input"]
-        start = f"The model {self.model_path} was fitted on"
-        if source.table.shape[1] != fitted["columns"]:
-            raise InputError(
-                f"{start} {count_text(fitted['columns'], 'column')}, "
-                f"but {source.path} has {source.table.shape[1]:,}."
-            )
-        shapes = tuple(fitted["row_shape"]), source.table.row_shape
-        axes = [[size for size in shape if size > 1] for shape in shapes]
-        if min(map(len, axes)) > 1 and axes[0] != axes[1]:
-            raise InputError(
-                f"{start} rows of shape {shapes[0]}, but {source.path} has {shapes[1]}."
-            )
-        if self.feature_names is not None and source.feature_names is not None:
-            pairs = zip(self.feature_names.tolist(), source.feature_names.tolist(), strict=True)
-            for column, (expected, found) in enumerate(pairs):
-                if str(expected) != str(found):
-                    raise InputError(
-                        f"{start} other columns: its column {column} is {expected!r}, "
-                        f"but in {source.path} it is {found!r}."
-                    )
-
     def _check_embedding(self) -> None:
         source = self.source
         if source.table.shape[1] != self.model.width:
             is_raw = source.table.shape[1] == len(self.model.mean)
+            advice = " To denoise rows, run transform on them first." if is_raw else ""
             raise InputError(
                 f"reconstruct takes an embedding with {count_text(self.model.width, 'column')}, "
-                f"but {source.path} has {source.table.shape[1]:,}."
-                + " To denoise rows, run transform on them first."
-                * is_raw
+                f"but {source.path} has {source.table.shape[1]:,}.{advice}"
             )
-        is_ours = source.record is not None and source.path.name == "embedding"
-        if source.record and is_ours and source.record["model"] != self.fitted["model"]:
+        if source.made_by not in (None, self.fitted["model"]):
             raise InputError(f"{source.path} was made by another model than {self.model_path}.")
 
 

@@ -45,7 +45,8 @@ class BlockwiseJob(Job):
 
     def needs(self, *, drops_rows: bool = False) -> Needs:
         copies = drops_rows or self.missing != "error"
-        return Needs(self.source.table, list(self.companions.values()), copies)
+        table = self.source.table
+        return Needs(table, list(self.companions.values()), copies, table.is_sparse)
 
     def values(
         self, runner: Runner, staging: Staging, layout: Layout, keep: bool = False
@@ -83,9 +84,12 @@ class BlockwiseJob(Job):
             )
         parts = map_blocks(partial(_write_block, targets, mapping), values, model)
         skipped = runner.fetch(int, runner.fold("write", parts, add))
-        for name, table in self.companions.items():
-            _copy(runner, staging, name, table)
+        self.copy_companions(runner, staging)
         return {"rows": rows, "skipped_rows": skipped}
+
+    def copy_companions(self, runner: Runner, staging: Staging) -> None:
+        for name, table in self.companions.items():
+            copy_table(runner, staging, table, name, "row")
 
 
 def read_blocks(runner: Runner, staging: Staging, layout: Layout) -> da.Array:
@@ -101,12 +105,26 @@ def _chunk_rows(values: da.Array) -> int | None:
     return values.chunks[0][0] if values.numblocks[0] > 1 else None
 
 
-def _copy(runner: Runner, staging: Staging, name: str, table: DenseTable) -> None:
+def copy_table(
+    runner: Runner, staging: Staging, table: DenseTable, name: str, dimension: str
+) -> None:
+    """Copy a table of one column into the result."""
     values = read_blocks(runner, staging, row_layout(table))
-    target = results.create_array(
-        staging.result / name, table.shape[:1], table.dtype, ("row",), _chunk_rows(values)
+    write_blocks(
+        runner, f"copy {name}", values, staging.result / name, table.shape[:1], (dimension,)
     )
-    runner.drain(f"copy {name}", map_blocks(partial(_copy_block, target), values))
+
+
+def write_blocks(
+    runner: Runner,
+    stage: str,
+    values: da.Array,
+    path: Path,
+    shape: tuple[int, ...],
+    dimensions: tuple[str, ...],
+) -> None:
+    target = results.create_array(path, shape, values.dtype, dimensions, _chunk_rows(values))
+    runner.drain(stage, map_blocks(partial(_copy_block, target), values))
 
 
 def _copy_block(target: StoredArray, block: Array, block_info: dict[Any, Any]) -> None:

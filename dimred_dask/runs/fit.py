@@ -39,8 +39,8 @@ class FitJob(BlockwiseJob):
         self.definition = find_method(method)
         if self.definition.needs_labels and self.source.labels is None:
             raise InputError(
-                f"{method} needs labels, and there is no array named labels beside "
-                f"{self.source.path}. Name one with --labels."
+                f"{method} needs labels, and beside {self.source.path} there is no array named "
+                "labels with one plain number or string for each row. Name one with --labels."
             )
 
     def plan(self, capacity: Capacity) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def _write(runner: Runner, stream: Stream, path: Path, tail: tuple[int, ...], st
     """Threads compress and write while the next block is read."""
     rows = stream.shape[0]
     target = results.create_array(
-        path, (rows, *tail), stream.dtype, results.row_dimensions(tail), step
+        path, (rows, *tail), stream.dtype, results.row_dimensions(tail), step, results.PACKING_LEVEL
     )
     pending: deque[Future[None]] = deque()
     with (

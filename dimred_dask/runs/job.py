@@ -50,7 +50,7 @@ class Job(ABC):
     def identity(self) -> dict[str, str]:
         return {
             "command": _digest([self.method, self.settings]),
-            "input": _digest(list(self.fingerprints.values())),
+            "input": _digest([[str(path), mark] for path, mark in self.fingerprints.items()]),
         }
 
 

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dimred_dask.errors import InputError
-from dimred_dask.methods import NAMES, find_method
+from dimred_dask.errors import InputError, count_text
+from dimred_dask.methods import find_method
 from dimred_dask.methods.base import Model
 from dimred_dask.numerics.blocks import Array
 from dimred_dask.storage import results
-from dimred_dask.storage.inputs import require_store
+from dimred_dask.storage.inputs import Input, require_store
 
 FOLDER = "model"
 FEATURE_NAMES = "feature_names"
@@ -36,10 +36,39 @@ def load_model(result: Path) -> StoredModel:
     if record is None or FOLDER not in record["members"]:
         found = f"it is the output of {record['method']}" if record else "it is not a dimred result"
         raise InputError(
-            f"{result} holds no model: {found}. MODEL is the output of {' or '.join(NAMES)}."
+            f"{result} holds no model: {found}. MODEL is the output of a fit, such as pca."
         )
     parts = results.read_model(result / FOLDER) if (result / FOLDER).is_dir() else {}
     if results.model_digest(parts) != record["model"]:
         raise InputError(f"The model in {result} is damaged or was edited: its digest differs.")
     feature_names = parts.pop(FEATURE_NAMES, None)
     return StoredModel(find_method(record["method"]).model(**parts), feature_names, record)
+
+
+def require_same_columns(
+    source: Input, model: Path, record: dict[str, Any], feature_names: Array | None
+) -> None:
+    """Refuse rows whose columns do not mean what those of the fitted rows did."""
+    fitted, start = record["input"], f"The model {model} was fitted on"
+    if source.table.shape[1] != fitted["columns"]:
+        raise InputError(
+            f"{start} {count_text(fitted['columns'], 'column')}, "
+            f"but {source.path} has {source.table.shape[1]:,}."
+        )
+    shapes = tuple(fitted["row_shape"]), source.table.row_shape
+    axes = [[size for size in shape if size > 1] for shape in shapes]
+    if min(map(len, axes)) > 1 and axes[0] != axes[1]:
+        raise InputError(f"{start} rows of shape {shapes[0]}, but {source.path} has {shapes[1]}.")
+    if fitted["made_by"] and source.made_by and fitted["made_by"] != source.made_by:
+        raise InputError(
+            f"{start} the embedding {fitted['path']}, but {source.path} was made by another model. "
+            "Embed the new rows with the first one, or fit this one again."
+        )
+    if feature_names is not None and source.feature_names is not None:
+        pairs = zip(feature_names.tolist(), source.feature_names.tolist(), strict=True)
+        for column, (expected, found) in enumerate(pairs):
+            if str(expected) != str(found):
+                raise InputError(
+                    f"{start} other columns: its column {column} is {expected!r}, "
+                    f"but in {source.path} it is {found!r}."
+                )

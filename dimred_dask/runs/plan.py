@@ -95,6 +95,7 @@ class Needs:
     table: Table
     companions: Sequence[DenseTable]  # copied into the result
     copies_blocks: bool  # tasks copy their block, to fill or drop rows
+    uses_numba: bool
 
     def plan_fit(self, routes: Sequence[Route], capacity: Capacity) -> Plan:
         return _first_that_fits(
@@ -112,7 +113,7 @@ class Needs:
 
     def _base(self, capacity: Capacity, peak: int) -> int:
         copying = (row_layout(table).peak(capacity.threads, 0) for table in self.companions)
-        return IDLE_BYTES + NUMBA_BYTES * self.table.is_sparse + max([peak, *copying])
+        return IDLE_BYTES + NUMBA_BYTES * self.uses_numba + max([peak, *copying])
 
     def _write_peak(self, layout: Layout, row_bytes: int, model: int, capacity: Capacity) -> int:
         working = layout.block_bytes * self.copies_blocks + 2 * TILE_BYTES + model
@@ -127,7 +128,7 @@ class Needs:
             levels = int(math.log(fit.count, route.fan_in))
             waiting = min(fit.count, (route.fan_in - 1) * levels + threads) * (fit.count > 1)
             peak = fit.peak(threads, working) + waiting * route.part_bytes + route.resident_bytes
-            peak, write = max(peak, route.solve_bytes), None
+            peak, write = max(peak, route.solve_bytes, threads * route.later_task_bytes), None
             if not route.by_columns:
                 write, write_peak = self._write_layout(fit, row_bytes, route.model_bytes, capacity)
                 peak = max(peak, write_peak)

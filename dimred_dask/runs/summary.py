@@ -61,6 +61,7 @@ def _plan(plan: dict[str, Any]) -> dict[str, str]:
         "route": plan["route"],
         "passes": plan["passes"],
         "blocks": blocks,
+        "scratch": size_text(plan["scratch_bytes"]) if "scratch_bytes" in plan else "",
         "runs on": f"{plan['runs_on']}, {shape}",
         "memory": f"{size_text(plan['projected_memory'])} projected for each worker, "
         f"of {size_text(plan['memory_limit'])}",
@@ -73,6 +74,13 @@ def _metrics(outcome: dict[str, Any]) -> str:
         kind = "between-class variance" if "classes" in metrics else "variance"
         share = f"{metrics['explained_variance']:.1%} of the {kind}"
         facts.append(f"{count_text(metrics['components'], 'component')} with {share}")
+    if "neighbors" in metrics:
+        facts.append(f"{count_text(metrics['neighbors'], 'neighbour')} a row")
+        facts.append(
+            "exact"
+            if metrics["exact"]
+            else f"recall {metrics['recall']:.4f} on {metrics['recall_rows']:,} sampled rows"
+        )
     if "classes" in metrics:
         facts.append(f"{metrics['classes']:,} classes")
     if metrics.get("shrinkage"):
@@ -86,4 +94,8 @@ def _metrics(outcome: dict[str, Any]) -> str:
 
 def _arrays(arrays: dict[str, Any]) -> str:
     shown = [f"{name} ({_shape(a['shape'])})" for name, a in arrays.items() if "/" not in name]
-    return ", ".join(shown + ["model"] * (len(shown) < len(arrays)))
+    if any(name.startswith("model/reference") for name in arrays):
+        shown.append("model with a copy of the input's rows")
+    elif len(shown) < len(arrays):
+        shown.append("model")
+    return ", ".join(shown)

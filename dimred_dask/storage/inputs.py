@@ -36,6 +36,11 @@ class Input:
     def marks_skipped_rows(self) -> bool:
         return self.record is not None and self.record["metrics"].get("skipped_rows", 0) > 0
 
+    @property
+    def made_by(self) -> str | None:
+        """The digest of the model whose embedding this is."""
+        return self.record.get("model") if self.record and self.path.name == "embedding" else None
+
     def describe(self) -> dict[str, Any]:
         return {
             "path": str(self.path),
@@ -44,6 +49,7 @@ class Input:
             "row_shape": list(self.table.row_shape),
             "dtype": self.table.dtype.name,
             "sparse": self.table.is_sparse,
+            "made_by": self.made_by,
             "labels": str(self.labels.stored.path) if self.labels else None,
             "absent_chunks": sum(inventory.absent for inventory in self.inventories.values()),
         }
@@ -55,13 +61,19 @@ def open_input(location: str | Path, settings: InputSettings) -> Input:
     opener = _Opener(settings.absent_chunks == "fill")
     table = opener.table(path)
     rows, columns = table.shape
+    if record := results.read_record(path.parent):
+        results.require_members(path.parent, record)
 
     def beside(name: str, length: int, of: str) -> DenseTable | None:
         sibling = path.parent / name
         if not (is_node(path.parent) and is_node(sibling)):
             return None
+        node = open_node(sibling)
         # Beside `X_test`, say, an array of another length describes some other table.
-        if path.name not in TABLE_NAMES and getattr(open_node(sibling), "size", 0) != length:
+        if path.name not in TABLE_NAMES and getattr(node, "size", 0) != length:
+            return None
+        # One-hot labels or dates are no classes or names, and no reason to stop either.
+        if getattr(node, "shape", (length,))[:1] == (length,) and not _is_vector(sibling, node):
             return None
         return opener.vector(sibling, length, f"{path} has {length:,} {of}")
 
@@ -154,17 +166,23 @@ class _Opener:
         if not 0 < math.prod(shape[1:]) <= MOST_COLUMNS:
             raise InputError(f"{path} has shape {shape}; rows need 1 to {MOST_COLUMNS:,} values.")
         if not isinstance(node, zarr.Array):
-            return self._sparse(path, node, (int(shape[0]), int(shape[1])))
-        _refuse_packed(path, node)
+            return self._sparse(path, node, (int(shape[0]), int(math.prod(shape[1:]))))
+        if attribute := _packing(node):
+            raise InputError(
+                f"{path} holds packed or masked values ({attribute}), which are not decoded. "
+                "Store the decoded values, with NaN where one is missing."
+            )
         return self._numbers(path, Absence.SUSPECT_ROWS)
 
     def vector(self, path: Path, length: int, reason: str) -> DenseTable:
         node = open_node(path)
-        if not isinstance(node, zarr.Array) or node.dtype.kind not in "biufOSTU":
-            raise InputError(f"{path} must be an array of numbers or strings.")
-        if node.shape not in ((length,), (length, 1)):
-            has = f"{node.shape[0]:,} entries" if node.ndim == 1 else f"shape {node.shape}"
-            raise InputError(f"{path} has {has}, but {reason}.")
+        if not _is_vector(path, node):
+            raise InputError(
+                f"{path} must be an array of plain numbers or strings, one for each row: "
+                "not a table, a group, dates, masked values or category codes."
+            )
+        if node.shape[0] != length:
+            raise InputError(f"{path} has {node.shape[0]:,} entries, but {reason}.")
         return self._checked(path, node, Absence.FILL)
 
     def _numbers(self, path: Path, absence: Absence, kinds: str = "biuf") -> DenseTable:
@@ -184,7 +202,9 @@ class _Opener:
         return DenseTable(stored)
 
     def _sparse(self, path: Path, node: Any, shape: tuple[int, int]) -> SparseTable:
-        encoding = node.attrs.get("encoding-type", "csr_matrix")
+        # Only a square matrix can be CSC without its offsets showing it.
+        assumed = "sparse matrix with no encoding-type" if shape[0] == shape[1] else "csr_matrix"
+        encoding = node.attrs.get("encoding-type", assumed)
         if encoding != "csr_matrix":
             raise InputError(f"{path} is a {encoding}. Sparse input must be stored by rows (CSR).")
         data = self._numbers(path / "data", Absence.SUSPECT)
@@ -214,16 +234,21 @@ def _sample_offsets(indptr: DenseTable, step: int, values: int) -> Array:
     return np.concatenate([*samples, [last]])
 
 
-def _refuse_packed(path: Path, node: Any) -> None:
-    """Read raw, packed or masked values would pass for real ones."""
+def _is_vector(path: Path, node: Any) -> bool:
+    if not isinstance(node, zarr.Array) or node.dtype.kind not in "biufOSTU":
+        return False
+    is_coded = is_node(path.parent / "categories") or " since " in str(node.attrs.get("units"))
+    return node.ndim > 0 and node.shape[1:] in ((), (1,)) and not (is_coded or _packing(node))
+
+
+def _packing(node: Any) -> str | None:
+    """The attribute that makes the stored values differ from the real ones, if there is one."""
     attributes = dict(node.attrs)
     if "_ARRAY_DIMENSIONS" in attributes:
         attributes["_FillValue"] = node.metadata.fill_value
     for name in ("scale_factor", "add_offset", "_FillValue", "missing_value"):
         value = attributes.get(name)
         # xarray's default mask is NaN (in base64 for Zarr v3), which needs no decoding.
-        if value is not None and value == value and value != "AAAAAAAA+H8=":
-            raise InputError(
-                f"{path} holds packed or masked values ({name}), which dimred does not decode. "
-                "Store the decoded values, with NaN where one is missing."
-            )
+        if value is not None and value == value and value not in ("AAAAAAAA+H8=", ""):
+            return name
+    return None

@@ -50,8 +50,10 @@ def take_inventory(stored: StoredArray, absence: Absence) -> Inventory:
     grid = _grid(stored.shape, stored.files)
     places = [
         place
-        for name, _, _ in listing
-        if (key := CHUNK_KEY.fullmatch(name))
+        for name, size, _ in listing
+        # An empty file is what a power cut leaves. In another tool's store, decoding refuses it.
+        if (size or absence is not Absence.DAMAGE)
+        and (key := CHUNK_KEY.fullmatch(name))
         and len(place := tuple(map(int, re.split(r"[./]", key[1])))) == len(grid)
         and all(index < length for index, length in zip(place, grid, strict=True))
     ]
@@ -126,7 +128,7 @@ def _refusal(
     ]
     place = next((place for place in candidates if place not in places), candidates[0])
     name = stored.path / open_node(stored.path).metadata.encode_chunk_key(place)
-    state = "is incomplete" if place in places else "is missing"
+    state = "is incomplete" if place in places else "is empty" if name.exists() else "is missing"
     unit = "entries" if absence is Absence.SUSPECT else "rows"
     cause = "The store is damaged." if absence is Absence.DAMAGE else FILL_HINT
     return InputError(f"The chunk {name} ({unit} {start} to {stop - 1}) {state}. {cause}")

@@ -16,7 +16,9 @@ SCAN_ROWS = 1 << 20
 
 def as_text(values: Array) -> Array:
     """Strings of any stored kind as NumPy's variable-length strings; numbers as they are."""
-    if values.dtype.kind in "OSU":
+    if values.dtype.kind == "S":
+        values = np.strings.decode(values, "utf-8", "backslashreplace")
+    if values.dtype.kind in "OU":
         return values.astype(np.dtypes.StringDType())
     return values
 
@@ -31,7 +33,10 @@ def find_classes(labels: DenseTable) -> tuple[Array, int]:
         values = values[_is_labelled(values)]
         labelled += len(values)
         classes = np.union1d(classes, np.unique(values))
-        if classes.dtype.kind == "f" and (odd := classes[~(np.modf(classes)[0] == 0)]).size:
+        if (
+            classes.dtype.kind == "f"
+            and (odd := classes[np.isinf(classes) | (np.floor(classes) != classes)]).size
+        ):
             raise InputError(
                 f"The labels {path} hold {odd[0]:g}, so they are measurements, not classes. "
                 "Classes are whole numbers or strings."

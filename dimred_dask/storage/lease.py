@@ -6,6 +6,7 @@ other is alive. That takes only write, list and delete: no lock, rename or condi
 
 import json
 import os
+import re
 import socket
 import threading
 import time
@@ -21,6 +22,7 @@ from dimred_dask.errors import BusyError, DimredError
 RENEW_SECONDS = 10
 EXPIRY_SECONDS = 120
 CONTEST_SECONDS = 1
+RUN_NAME = re.compile(r"\d+-[0-9a-f]{8}")
 
 
 class Lease:

@@ -19,7 +19,7 @@ from typing import Any
 from dimred_dask.errors import InputError
 from dimred_dask.storage import results
 from dimred_dask.storage.arrays import local_path
-from dimred_dask.storage.lease import Lease
+from dimred_dask.storage.lease import RUN_NAME, Lease
 
 COMMIT = "commit"
 
@@ -41,6 +41,12 @@ class Destination:
         nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
         if not nearest.is_dir():
             raise InputError(f"{nearest} is a file. The output must be a folder of its own.")
+        for outer in self.path.parents:
+            member = self.path.relative_to(outer).parts[0]
+            if (record := results.read_record(outer)) and member in record["members"]:
+                raise InputError(
+                    f"{self.path} is part of the result {outer}. Write somewhere else."
+                )
         is_used = self.path.exists() and any(self.path.iterdir())
         # In this order, since a run that ends meanwhile adds its record before it tidies up.
         if is_used and not self.work.is_dir() and self.record() is None:
@@ -64,7 +70,7 @@ class Destination:
                 raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
             _finish_commit(self.path)
             for leftover in self.work.iterdir():
-                if leftover.is_dir():
+                if RUN_NAME.fullmatch(leftover.name):
                     shutil.rmtree(leftover, ignore_errors=True)
             staging = Staging(self, lease)
             try:

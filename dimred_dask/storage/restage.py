@@ -16,9 +16,10 @@ from scipy import sparse
 from zarr.codecs import ZstdCodec
 
 from dimred_dask.storage.arrays import StoredArray
+from dimred_dask.storage.labels import as_text
 from dimred_dask.storage.tables import DenseTable, Shape, SparseTable, Table, blocked, region
 
-TILE_BYTES = 32_000_000
+COPY_BYTES = 32_000_000
 SMALL_BYTES = 4_000_000  # decoding this much too much costs no more than the task itself
 LARGE_SPARSE_CHUNK = 32_000_000
 SPARSE_PIECE = (1 << 20, 1)
@@ -32,7 +33,7 @@ def copy_bytes(table: Table, block: Shape, densify: bool = False) -> int:
         return 0
     tile = _tile(table, block)
     size = _dense_bytes(table, tile)
-    return size + max(table.decoding_bytes(tile), min(size, TILE_BYTES))
+    return size + max(table.decoding_bytes(tile), min(size, COPY_BYTES))
 
 
 def restage(
@@ -89,9 +90,9 @@ def _tile(table: Table, block: Shape) -> Shape:
     rows, columns = (table.grain[0], table.shape[1]) if table.is_sparse else table.grain
     if isinstance(table, DenseTable):
         # The grain of an N-d array can be many chunks; such a band is decoded in a few goes.
-        most = max(4 * TILE_BYTES, table.stored.chunk_bytes)
+        most = max(4 * COPY_BYTES, table.stored.chunk_bytes)
         rows = -(-rows // -(-table.block_bytes((rows, columns)) // most))
-    growth = max(1, TILE_BYTES // _dense_bytes(table, (rows, columns)))
+    growth = max(1, COPY_BYTES // _dense_bytes(table, (rows, columns)))
     if block[1] == table.shape[1] and columns < block[1]:
         columns *= growth
     else:
@@ -108,4 +109,4 @@ def _scratch_type(dtype: np.dtype[Any]) -> Any:
 
 
 def _write(stored: StoredArray, tile: Any, block_info: dict[Any, Any]) -> None:
-    stored.write(region(block_info, 0), tile.toarray() if sparse.issparse(tile) else tile)
+    stored.write(region(block_info, 0), tile.toarray() if sparse.issparse(tile) else as_text(tile))

@@ -19,6 +19,8 @@ FORMAT = 1
 RECORD = "dimred"
 WORK_FOLDER = ".dimred"  # leases and staged results; gone once no run is active
 CHUNK_BYTES = 32_000_000
+# Computed floats shrink by a tenth at most, and trying takes five times as long.
+QUICK_LEVEL, PACKING_LEVEL = -1, 1
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
@@ -62,6 +64,7 @@ def create_array(
     dtype: np.dtype[Any],
     dimensions: tuple[str, ...],
     chunk_rows: int | None = None,
+    level: int = QUICK_LEVEL,
 ) -> StoredArray:
     """A checksummed array, chunked along its first axis only."""
     is_text = dtype.kind in "OSTU"
@@ -72,7 +75,7 @@ def create_array(
         shape=shape,
         chunks=tuple(max(1, size) for size in (min(chunk_rows, shape[0]), *shape[1:])),
         dtype=str if is_text else dtype,
-        compressors=ZstdCodec(level=1, checksum=True),
+        compressors=ZstdCodec(level=level, checksum=True),
         dimension_names=dimensions,
     )
     return StoredArray.of(array, path)
@@ -141,10 +144,18 @@ def stored_arrays(group: Path, depth: int = 3) -> dict[str, StoredArray]:
 
 def check_whole(path: Path, record: dict[str, Any]) -> None:
     """Refuse a result that lacks one of its arrays or chunks."""
+    require_members(path, record)
+    for name, written in record["arrays"].items():
+        stored = StoredArray.of(open_node(path / name), path / name)
+        if list(stored.shape) != written["shape"]:
+            raise InputError(f"The array {path / name} has been resized since it was written.")
+        take_inventory(stored, Absence.DAMAGE)
+
+
+def require_members(path: Path, record: dict[str, Any]) -> None:
     for name in record["arrays"]:
         if not is_node(path / name):
             raise InputError(f"The array {path / name} is missing. The store is damaged.")
-        take_inventory(StoredArray.of(open_node(path / name), path / name), Absence.DAMAGE)
 
 
 def seal(path: Path, record: dict[str, Any]) -> dict[str, Any]:

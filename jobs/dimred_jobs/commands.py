@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 JOB_SETTINGS = (InputSettings, ClusterSettings, RunSettings)
 
 
-def fit_command(method: str, group: type[Settings], help: str) -> click.Command:
+def fit_command(method: str, group: type[Settings], help: str, module: str = "") -> click.Command:
+    """`module` is what local workers should load ahead, if not the method's own."""
+
     @click.command(method, help=help)
     @click.argument("source", metavar="IN")
     @click.argument("output", metavar="OUT")
@@ -29,13 +31,17 @@ def fit_command(method: str, group: type[Settings], help: str) -> click.Command:
         settings, reading = settings_from(group, options), settings_from(InputSettings, options)
 
         def make_job() -> "Job":
-            from dimred_dask.runs.fit import FitJob
+            from dimred_dask.runs.catalogue import fit_job
 
-            return FitJob(
-                method, source, settings, reading, settings_from(RunSettings, options).seed
-            )
+            seed = settings_from(RunSettings, options).seed
+            return fit_job(method, source, settings, reading, seed)
 
-        run(make_job, output, options, ["dimred_dask.runs.fit", f"dimred_dask.methods.{method}"])
+        run(
+            make_job,
+            output,
+            options,
+            ["dimred_dask.runs.fit", module or f"dimred_dask.methods.{method}"],
+        )
 
     return command
 
@@ -52,9 +58,9 @@ def model_command(action: str, help: str) -> click.Command:
         reading = settings_from(InputSettings, options)
 
         def make_job() -> "Job":
-            from dimred_dask.runs.apply import ApplyJob
+            from dimred_dask.runs.catalogue import model_job
 
-            return ApplyJob(action, model, source, reading)
+            return model_job(action, model, source, reading)
 
         run(make_job, output, options, ["dimred_dask.runs.apply"])
 

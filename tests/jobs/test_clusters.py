@@ -114,6 +114,15 @@ def within_limit(*arguments, limit):
     return outcome
 
 
+def test_one_graph_on_any_workers_and_within_the_projection(tmp_path, source):
+    write_store(source, correlated(60_000, 40, decay=0.8, dtype="f4"), chunks=(5000, 40))
+    dimred("knn", source, tmp_path / "one", "--workers", 1, "--threads", 1)
+    outcome = within_limit("knn", source, tmp_path / "two", "--workers", 2, limit="1GB")
+    assert not outcome["metrics"]["exact"] and outcome["metrics"]["recall"] >= 0.99
+    assert arrays(tmp_path / "one") == arrays(tmp_path / "two")
+    assert "copy of the input's rows" in dimred("info", tmp_path / "two").stdout
+
+
 def test_wide_within_a_gigabyte(source, out):
     values = correlated(40, 70_000)
     within_limit("pca", write_store(source, values), out, limit="1GB")

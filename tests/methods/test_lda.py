@@ -224,7 +224,7 @@ def test_automatic_shrinkage_generalises(tmp_path, source):
         (range(6), "a class of its own"),
         ([0.5, 1, 1, 2, 2, 2], "measurements, not classes"),
         ([0, 1] * 2, "has 4 entries, but .* has 6 rows"),
-        (np.eye(6, 2), r"has shape \(6, 2\)"),
+        (np.eye(6, 2), "one plain number or string for each row"),
     ],
 )
 def test_refusals(source, out, labels, message):

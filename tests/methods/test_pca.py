@@ -179,7 +179,6 @@ def test_variances_of_any_small_table(rows, columns, block, offset, seed):
 @pytest.mark.parametrize(("dtype", "least"), [("f4", 1e-4), ("f8", 1e-6)])
 def test_small_variances_get_more_precision(source, out, route, dtype, least, float32_products):
     rng = np.random.default_rng(0)
-    least = max(least, 1e-5) if route == "krylov" else least
     axes = np.linalg.qr(rng.standard_normal((400, 5)))[0].T
     values = (rng.standard_normal((300, 5)) * np.geomspace(1, least, 5) @ axes).astype(dtype)
     timings = fit("pca", write_store(source, values), out, route, components=5)["timings"]
@@ -302,3 +301,22 @@ def test_score_is_the_reconstruction_error(tmp_path, source, out, values, standa
     values = StandardScaler().fit_transform(values) if standardize else values
     expected = ((values - model.inverse_transform(embedding)) ** 2).mean(axis=1)
     np.testing.assert_allclose(read(tmp_path / "scores", "score"), expected, rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("route", "shape"),
+    [("covariance", (1300, 1250)), ("row gram", (1250, 1300)), ("krylov", (500, 400))],
+)
+def test_a_dominant_column_does_not_drown_the_others(source, out, route, shape):
+    values = correlated(*shape)
+    values[:, 0] = 1.7e9 + np.linspace(0, 3e9, len(values))
+    values[:, 5] *= 1e4
+    fit("pca", write_store(source, values), out, route, components=4)
+    assert_matches(out, values, 4, 1e-6)
+
+
+def test_a_dominant_column_in_sparse_input(source, out):
+    values = counts(500, 600, 0.02).tolil()
+    values[:, 0] = 1e7 * np.random.default_rng(0).standard_normal((500, 1))
+    fit("pca", write_store(source, values), out, "krylov", components=4)
+    assert_matches(out, values, 4, 1e-6)

@@ -69,3 +69,14 @@ def test_another_models_embedding_is_not_reconstructed(tmp_path, source, out):
         apply("reconstruct", out, tmp_path / "other", tmp_path / "back")
     with pytest.raises(InputError, match="holds no model"):
         apply("transform", source, source, tmp_path / "back")
+
+
+def test_a_model_fitted_on_an_embedding_refuses_another_models(tmp_path, source, out):
+    values, labels = classes(90, 8, 3)
+    fit("pca", write_store(source, values, labels=labels), out, components=2)
+    fit("lda", out, tmp_path / "lda")
+    apply("transform", out, source, tmp_path / "same")
+    assert apply("predict", tmp_path / "lda", tmp_path / "same", tmp_path / "a")["status"] == "done"
+    fit("pca", source, tmp_path / "whitened", components=2, whiten=True)
+    with pytest.raises(InputError, match="made by another model"):
+        apply("predict", tmp_path / "lda", tmp_path / "whitened", tmp_path / "b")

@@ -202,8 +202,8 @@ def test_of_runs_that_start_together_one_wins(tmp_path):
 
 def test_a_lease_from_another_host_holds_until_it_expires(source, out):
     write_store(source, np.eye(4))
-    (out / ".dimred/0-other/result").mkdir(parents=True)
-    held = out / ".dimred/0-other.lease"
+    (out / ".dimred/0-0123abcd/result").mkdir(parents=True)
+    held = out / ".dimred/0-0123abcd.lease"
     held.write_text(json.dumps({"host": "elsewhere", "pid": 1}))
     with pytest.raises(BusyError, match="elsewhere"):
         fit("pca", source, out)
@@ -229,3 +229,25 @@ def test_a_later_format_is_refused(source, out, fitted):
     group.attrs["dimred"] = record(out) | {"format": 2}
     with pytest.raises(InputError, match="format 2"):
         describe(out)
+
+
+def test_another_input_with_the_same_sizes_and_times(tmp_path, source, out, fitted):
+    with pytest.raises(InputError, match="another input"):
+        fit("pca", shutil.copytree(source, tmp_path / "twin"), out, components=2)
+
+
+@pytest.mark.parametrize("damage", ["empty", "resized", "missing"])
+def test_a_damaged_result_is_not_called_complete(out, fitted, damage):
+    if damage == "empty":
+        (out / "embedding/c/0/0").write_bytes(b"")
+    elif damage == "resized":
+        zarr.open_array(out / "embedding").resize((30, 2))
+    else:
+        shutil.rmtree(out / "labels")
+    with pytest.raises(InputError, match=damage):
+        describe(out)
+
+
+def test_an_output_inside_another_results_array(source, out, fitted):
+    with pytest.raises(InputError, match="is part of the result"):
+        fit("pca", source, out / "embedding/inner")

@@ -273,3 +273,30 @@ def test_unusable_inputs(source, make, message):
     with pytest.raises(InputError, match=message):
         table_of(source)
     assert source.exists() == existed
+
+
+def test_coded_labels_and_ids_are_never_read_raw(source, out):
+    values, labels = classes(30, 3, 2)
+    dates = np.datetime64("2020-01-01", "ns") + np.arange(30) * np.timedelta64(1, "D")
+    data = xarray.Dataset(
+        {
+            "X": (("row", "column"), values),
+            "labels": ("row", 1.0 * labels),
+            "row_ids": ("row", dates),
+        }
+    )
+    data.to_zarr(source, encoding={"labels": {"dtype": "int16", "_FillValue": -9999}})
+    kind = zarr.create_group(source / "kind")
+    kind.create_array("codes", data=labels - 1)
+    kind.create_array("categories", data=np.arange(1, 2))
+    for name in (None, "labels", "kind/codes"):
+        with pytest.raises(InputError, match="plain number"):
+            fit("lda", source, out, labels=name)
+    assert fit("pca", source, out)["members"] == ["embedding", "model"]
+
+
+def test_byte_labels_that_are_not_utf8(source, out):
+    values, labels = classes(30, 3, 2)
+    write_store(source, values, zarr_format=2, labels=np.array([b"\xe9", b"b"])[labels])
+    fit("lda", source, out)
+    assert read(out, "model/classes").tolist() == ["\\xe9", "b"]

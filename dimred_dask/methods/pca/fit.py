@@ -12,23 +12,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.delayed import Delayed
 
-from dimred_dask.errors import DimredError, InputError
+from dimred_dask.cluster.runner import deferred
+from dimred_dask.errors import InputError
 from dimred_dask.methods.base import Fit, Problem, Route
+from dimred_dask.methods.pca.iteration import Iteration, Operator
 from dimred_dask.methods.pca.model import PCAModel
 from dimred_dask.methods.pca.routes import COVARIANCE, KRYLOV, ROW_GRAM, most_components
-from dimred_dask.methods.rows import Rows, side_by_side
+from dimred_dask.methods.rows import ColumnBlocks, Rows, side_by_side
 from dimred_dask.numerics import krylov, spectrum
 from dimred_dask.numerics.blocks import Array, Block, row_tiles
-from dimred_dask.numerics.columns import ColumnMoments, column_moments, merge_column_moments
+from dimred_dask.numerics.columns import ColumnMoments
 from dimred_dask.numerics.moments import Moments, block_moments, merge_moments
 from dimred_dask.numerics.products import Centred, add
 from dimred_dask.numerics.row_gram import centre, shifted_tiles
 from dimred_dask.numerics.spectrum import Spectrum, Wanted
 from dimred_dask.settings import PCASettings
 
-KRYLOV_TOLERANCE = 1e-6  # on residuals; the variances are then good to about its square
 KRYLOV_FLOAT32_RANGE = 1e-3
-MOST_PASSES = 1000
 FIRST_SHARE_COMPONENTS = 26
 
 
@@ -47,7 +47,7 @@ def fit_model(rows: Rows, problem: Problem, settings: PCASettings, route: Route,
     wanted = Wanted(settings.components, settings.variance, most_components(problem))
     goal = Goal(wanted, settings.standardize, settings.whiten)
     if route.name == ROW_GRAM:
-        return _fit_row_gram(rows, goal)
+        return _fit_row_gram(rows, goal, seed)
     rows = rows.with_means_filled()
     solvers: dict[str, Callable[[], tuple[Delayed, Any]]] = {
         COVARIANCE: partial(_solve_covariance, rows, goal),
@@ -55,6 +55,10 @@ def fit_model(rows: Rows, problem: Problem, settings: PCASettings, route: Route,
     }
     found, precision = solvers[route.name]()
     if rows.runner.fetch(attrgetter("spectrum.needs_rotation"), found):
+        columns = rows.runner.call(attrgetter("columns"), found)
+        found = _deflate(
+            rows, partial(_scatter_operator, rows, columns, goal, np.float64), found, seed
+        )
         rotated = rows.reduce("refine", partial(_rotated_scatter, goal), add, found)
         found, precision = rows.runner.call(_refine, found, rotated), np.float64
     return Fit(rows.runner.call(_model, found, goal, precision))
@@ -74,6 +78,15 @@ def _within(wanted: Wanted, fitted: int) -> Wanted:
     if fitted < (needed := max(2, wanted.number or 0)):
         raise InputError(f"Only {fitted} of the rows are complete, and this fit needs {needed}.")
     return wanted._replace(most=min(wanted.most, fitted))
+
+
+def _deflate(rows: Rows, operator: Operator, found: Delayed, seed: int) -> Delayed:
+    """`refine` turns the vectors within their span, so a partial span must first be made right."""
+    runner = rows.runner
+    if not runner.fetch(attrgetter("spectrum.is_partial"), found):
+        return found
+    deflated = Iteration(runner, seed).deflate(operator, runner.call(attrgetter("spectrum"), found))
+    return runner.call(Found, deflated, deferred(attrgetter("columns"), found))
 
 
 def _refine(found: Found, rotated: Array) -> Found:
@@ -139,27 +152,19 @@ def _decompose_scatter(moments: Moments, goal: Goal) -> Found:
 
 
 def _solve_krylov(rows: Rows, goal: Goal, route: Route, seed: int) -> tuple[Delayed, Any]:
-    runner = rows.runner
-    columns = rows.reduce("column means", _column_moments, merge_column_moments)
+    runner, columns = rows.runner, rows.column_moments()
     total, fitted, fits_float32 = runner.fetch(_totals, columns, goal)
     wanted = _within(goal.wanted, fitted)
     precision = rows.precisions()[0] if fits_float32 else np.float64
     count = wanted.number or min(FIRST_SHARE_COMPONENTS, route.width)
-    found, passes = None, 0
+    found, solver = None, Iteration(runner, seed, route.basis)
     while True:
         state = runner.call(_start, rows.values.shape[1], count, seed, found)
-        converged = False
-        while not converged:
-            if (passes := passes + 1) > MOST_PASSES:
-                raise DimredError(
-                    f"The components did not converge in {MOST_PASSES} passes. "
-                    "More memory allows a larger basis, which converges sooner."
-                )
-            weights = runner.call(_weights, state, columns, goal, precision)
-            product = rows.reduce(f"pass {passes}", _scatter_times, add, weights)
-            state = runner.call(_step, state, product, columns, goal, route.basis)
-            converged = runner.fetch(krylov.Lanczos.converged, state, count, KRYLOV_TOLERANCE)
-        found = runner.call(_ritz_pairs, state, columns, count, total)
+        state = solver.converge(
+            partial(_scatter_operator, rows, columns, goal, precision), state, count
+        )
+        found = runner.call(_ritz_pairs, state, columns, wanted, count, total)
+        del state
         squares = runner.fetch(attrgetter("spectrum.squares"), found)
         if not _is_final(rows, found, precision):
             precision = np.float64
@@ -177,10 +182,6 @@ def _solve_krylov(rows: Rows, goal: Goal, route: Route, seed: int) -> tuple[Dela
             count = min(route.width, max(2 * count, int(1.5 * least)))
 
 
-def _column_moments(block: Block, _: None) -> ColumnMoments:
-    return column_moments(block)
-
-
 def _totals(columns: ColumnMoments, goal: Goal) -> tuple[float, int, bool]:
     fitted = int(columns.counts[0])
     _within(goal.wanted, fitted)
@@ -193,11 +194,22 @@ def _start(size: int, count: int, seed: int, found: Found | None) -> krylov.Lanc
     return krylov.start(size, krylov.block_width(count), seed, guess)
 
 
-def _weights(
-    state: krylov.Lanczos, columns: ColumnMoments, goal: Goal, precision: Any
+def _scatter_operator(
+    rows: Rows, columns: Delayed, goal: Goal, precision: Any, stage: str, vectors: Delayed
+) -> Delayed:
+    operands = rows.runner.call(_operands, vectors, columns, goal, precision)
+    product = rows.reduce(stage, _scatter_times, add, operands)
+    return deferred(_unscaled, product, columns, goal)
+
+
+def _unscaled(vectors: Array, columns: ColumnMoments, goal: Goal) -> Array:
+    return vectors / columns.scale(True)[:, None] if goal.standardize else vectors
+
+
+def _operands(
+    vectors: Array, columns: ColumnMoments, goal: Goal, precision: Any
 ) -> tuple[Array, Array]:
-    weights = state.block / columns.scale(goal.standardize)[:, None]
-    return columns.means, weights.astype(precision)
+    return columns.means, _unscaled(vectors, columns, goal).astype(precision)
 
 
 def _scatter_times(block: Block, _: None, operands: tuple[Array, Array]) -> Array:
@@ -206,23 +218,20 @@ def _scatter_times(block: Block, _: None, operands: tuple[Array, Array]) -> Arra
     return centred.transposed_times(centred.times(weights))
 
 
-def _step(
-    state: krylov.Lanczos, product: Array, columns: ColumnMoments, goal: Goal, basis: int
-) -> krylov.Lanczos:
-    return krylov.step(state, product / columns.scale(goal.standardize)[:, None], basis)
-
-
-def _ritz_pairs(state: krylov.Lanczos, columns: ColumnMoments, count: int, total: float) -> Found:
+def _ritz_pairs(
+    state: krylov.Lanczos, columns: ColumnMoments, wanted: Wanted, count: int, total: float
+) -> Found:
     squares = np.maximum(state.values[:count], 0)
+    squares = squares[: wanted.among(squares, total)]
     least = squares[-1] / squares[0]
     needs = least < KRYLOV_FLOAT32_RANGE, least < spectrum.FLOAT64_RANGE
-    return Found(Spectrum(squares, state.vectors(count), total, *needs), columns)
+    return Found(Spectrum(squares, state.vectors(len(squares)), total, *needs, True), columns)
 
 
 # Wide data: the rows' Gram matrix, summed over blocks of columns.
 
 
-def _fit_row_gram(rows: Rows, goal: Goal) -> Fit:
+def _fit_row_gram(rows: Rows, goal: Goal, seed: int) -> Fit:
     runner, blocks = rows.runner, rows.by_columns()
     for precision in rows.precisions():
         summarise = partial(_row_gram, goal, precision)
@@ -233,6 +242,7 @@ def _fit_row_gram(rows: Rows, goal: Goal) -> Fit:
             break
     if runner.fetch(attrgetter("spectrum.needs_rotation"), found):
         precision = np.float64
+        found = _deflate(rows, partial(_gram_operator, blocks, goal), found, seed)
         rotated = blocks.reduce("refine", partial(_row_gram, goal, precision), add, found)
         found = runner.call(_refine, found, rotated)
     loadings = blocks.reduce("components", partial(_loadings, goal, precision), side_by_side, found)
@@ -250,6 +260,15 @@ def _row_gram(
         along = tile if found is None else centre(found.spectrum.vectors).T @ tile
         gram += along @ along.T
     return gram
+
+
+def _gram_operator(blocks: ColumnBlocks, goal: Goal, stage: str, vectors: Delayed) -> Delayed:
+    return blocks.reduce(stage, partial(_gram_times, goal), add, vectors)
+
+
+def _gram_times(goal: Goal, block: Array, _: Array, vectors: Array) -> Array:
+    tiles = shifted_tiles(block, goal.standardize, np.float64)
+    return centre(add(*(tile @ (tile.T @ centre(vectors)) for tile, _moments in tiles)))
 
 
 def _decompose_gram(gram: Array, goal: Goal) -> Found:

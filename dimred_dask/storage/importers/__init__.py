@@ -1,5 +1,7 @@
 """Readers of other formats. Each gives rows a block at a time, so memory stays flat."""
 
+from pathlib import Path
+
 from dimred_dask.errors import InputError
 from dimred_dask.settings import IngestSettings, option_name
 from dimred_dask.storage.arrays import local_path
@@ -18,8 +20,10 @@ def open_source(location: str, settings: IngestSettings) -> Source:
                 raise InputError(f"{option_name(name)} applies only to torchvision: sources.")
         path = local_path(location)
         rows = array_files.open_file(path)
-        beside = None if settings.labels else array_files.labels_beside(path)
-        labels = array_files.open_file(beside) if beside else None
+        # Beside the name as given, which may be a link to a file that is named otherwise.
+        named = Path(location).expanduser().absolute()
+        beside = None if settings.labels else array_files.labels_beside(named)
+        labels = array_files.open_file(beside.resolve()) if beside else None
     if settings.labels:
         labels = array_files.open_file(local_path(settings.labels))
 

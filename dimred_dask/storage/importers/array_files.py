@@ -35,6 +35,10 @@ def open_file(path: Path) -> Stream:
             f"{path} holds pickled Python objects, which are unsafe to load. "
             "Save it as numbers or strings, for example with astype(str)."
         )
+    if dtype.kind == "f" and dtype.itemsize > 8:
+        raise InputError(
+            f"{path} holds {dtype} values, which Zarr cannot store. Save it as float64."
+        )
     size, needed = path.stat().st_size, start + math.prod(shape) * dtype.itemsize
     if size * (MOST_COMPRESSION if zipped else 1) < needed:
         raise _wrong_length(path, shape, "is cut short")

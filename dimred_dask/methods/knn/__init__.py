@@ -1,0 +1,1 @@
+"""The k nearest neighbours of rows, among themselves or among other rows."""

@@ -1,0 +1,85 @@
+"""Checks a neighbour search against its limits, and lists region sizes with their memory."""
+
+from dataclasses import dataclass
+
+from dimred_dask.errors import InputError, count_text
+from dimred_dask.methods.base import Problem, Route
+from dimred_dask.numerics.neighbors.keys import MOST_ROWS
+from dimred_dask.settings import KNNSettings
+
+EXACT_ROUTE, APPROXIMATE_ROUTE = "exact", "approximate"
+PROBES = 1024  # rows on which recall is measured
+ALWAYS_EXACT_PAIRS = 10**8
+REGIONS = 16  # enough tasks for a large machine, unless regions would be too small or large
+LEAST_REGION_ROWS, MOST_REGION_ROWS = 4096, 1 << 17
+REGION_BYTES = 100_000_000
+SAMPLE_ROWS, SAMPLE_BYTES = 1 << 15, 32_000_000
+SAMPLE_ROWS_A_REGION = 24
+MOST_AXES = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchRoute(Route):
+    region_rows: int
+    region_bytes: int
+    sample_rows: int
+    scratch_bytes: int
+
+
+def check_neighbors(count: int, rows: int, is_self: bool) -> None:
+    if count > (most := rows - is_self):
+        advice = (
+            f"--neighbors must be from 1 to {most:,}" if most > 0 else "There are no neighbours"
+        )
+        raise InputError(
+            f"{advice} for {count_text(rows, 'row')}" + f", not {count}" * (most > 0) + "."
+        )
+
+
+def offer_routes(
+    stored: Problem, settings: KNNSettings, item_bytes: int, queries: int | None = None
+) -> list[SearchRoute]:
+    """`queries` counts new rows; without them the stored rows are searched among themselves."""
+    rows, count, asking = stored.rows, settings.neighbors, queries or stored.rows
+    check_neighbors(count, rows, queries is None)
+    if max(rows, asking) > MOST_ROWS:
+        raise InputError(f"A neighbour graph can have at most {MOST_ROWS:,} rows.")
+    is_exact = settings.exact or settings.recall == 1
+    is_exact |= asking <= PROBES or rows * asking <= ALWAYS_EXACT_PAIRS
+    is_sparse = stored.values != rows * stored.columns
+    row_bytes = stored.values * (item_bytes + 4 * is_sparse) // rows + 16
+    row_bytes += 4 * min(MOST_AXES, stored.columns) if stored.columns > 64 else 0
+    if stored.columns <= 64:
+        row_bytes = stored.columns * item_bytes + 16
+    size = min(max(-(-rows // REGIONS), LEAST_REGION_ROWS), MOST_REGION_ROWS)
+    size = max(1, min(size, REGION_BYTES // max(row_bytes, 8 * count)))
+    routes = []
+    for region_rows in dict.fromkeys(max(1, size >> halvings) for halvings in range(5)):
+        sample_rows = max(
+            min(SAMPLE_ROWS, SAMPLE_BYTES // row_bytes), SAMPLE_ROWS_A_REGION * rows // region_rows
+        )
+        sample_rows = min(rows, max(sample_rows, 8192 if row_bytes < 8000 else 4096))
+        # A region may run half over its size, and its cells may be part empty.
+        region_bytes = 3 * region_rows * row_bytes // 2
+        building, searching = 4 * region_bytes, 3 * region_bytes + 4 * 8 * region_rows * count
+        routes.append(
+            SearchRoute(
+                EXACT_ROUTE if is_exact else APPROXIMATE_ROUTE,
+                "1 to sample, 1 to sort the rows into regions",
+                0,
+                task_bytes=lambda length: 3 * length * row_bytes,
+                part_bytes=0,
+                solve_bytes=6 * sample_rows * row_bytes
+                + 8 * 6 * MOST_AXES * min(stored.columns, 1 << 14)
+                + 8 * 300 * stored.columns,
+                model_bytes=0,
+                resident_bytes=sample_rows * row_bytes,
+                later_task_bytes=max(building, searching) + 16 * 8 * PROBES * count,
+                advice="ask for fewer --neighbors" if 8 * count > row_bytes else "",
+                region_rows=region_rows,
+                region_bytes=region_bytes,
+                sample_rows=sample_rows,
+                scratch_bytes=2 * (rows + (queries or 0)) * row_bytes + 8 * asking * count,
+            )
+        )
+    return routes

@@ -1,0 +1,127 @@
+"""Sorts rows into regions through scratch files, and keeps each part of a region as cells.
+
+rows/<first row>   one block's points, in the order of their regions
+cells/<part>       one part of a region, ready to search
+found/<part>       the neighbours of that part's rows
+trial/<reach>/<part>  those of its cells that hold a probe
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from dimred_dask.numerics.blocks import Array, Block
+from dimred_dask.numerics.neighbors.cells import Cells, Points, join_points
+from dimred_dask.numerics.neighbors.regions import RegionTree
+from dimred_dask.numerics.neighbors.space import Space
+from dimred_dask.storage.spill import read_spill, write_spill
+
+
+class Tally(NamedTuple):
+    """What one block gave to each region."""
+
+    name: int
+    rows: Array
+    bytes: Array
+
+
+class Parts(NamedTuple):
+    """Runs of a region's rows, in row order, each small enough for one task."""
+
+    names: Array  # of the blocks
+    ends: Array  # (blocks, regions): how many rows the blocks up to each gave to a region
+    spans: Array  # (parts, 3): region, start, stop
+
+
+def plan_parts(tallies: tuple[Tally, ...], most_rows: int, most_bytes: int) -> Parts:
+    ends = np.cumsum([tally.rows for tally in tallies], axis=0, dtype=np.uint32)
+    sizes, spans = sum(tally.bytes for tally in tallies), []
+    for region, (rows, size) in enumerate(
+        zip(ends[-1].tolist(), np.asarray(sizes).tolist(), strict=True)
+    ):
+        count = min(rows, max(-(-rows // most_rows), -(-size // most_bytes)))
+        spans += [
+            (region, rows * part // count, rows * (part + 1) // count) for part in range(count)
+        ]
+    return Parts(np.array([tally.name for tally in tallies]), ends, np.array(spans))
+
+
+class Shelves(NamedTuple):
+    folder: Path
+
+    def sort_block(self, block: Block, rows: Array, space: Space, tree: RegionTree) -> Tally:
+        points = space.points(block, rows)
+        regions = tree.regions_of(points.coordinates)
+        counts = np.bincount(regions, minlength=tree.regions)
+        points = points.take(np.argsort(regions, kind="stable"))
+        arrays = {"starts": np.concatenate([[0], np.cumsum(counts)]), **points._asdict()}
+        sizes = counts * points.coordinates[:1].nbytes
+        if sparse.issparse(originals := arrays.pop("originals")):
+            arrays |= {
+                "data": originals.data,
+                "indices": originals.indices,
+                "indptr": originals.indptr,
+            }
+            arrays["columns"] = np.array(originals.shape[1:])
+            sizes += np.diff(originals.indptr[arrays["starts"]]) * (originals.dtype.itemsize + 4)
+        elif originals is not None:
+            arrays["originals"] = originals
+            sizes += counts * originals[:1].nbytes
+        present = {name: array for name, array in arrays.items() if array is not None}
+        write_spill(self.folder / f"rows/{rows[0]}", present)
+        return Tally(int(rows[0]), counts, sizes)
+
+    def points(self, parts: Parts, part: int) -> Points:
+        region, start, stop = parts.spans[part].tolist()
+        pieces, before = [], 0
+        for name, end in zip(parts.names.tolist(), parts.ends[:, region].tolist(), strict=True):
+            if max(start, before) < min(stop, end):
+                arrays = read_spill(self.folder / f"rows/{name}")
+                shift = int(arrays["starts"][region]) - before
+                pieces.append(_piece(arrays, max(start, before) + shift, min(stop, end) + shift))
+            before = end
+        return join_points(*pieces)
+
+    def put_cells(self, part: int, cells: Cells) -> None:
+        write_spill(self.folder / f"cells/{part}", cells._asdict())
+
+    def cells(self, part: int) -> Cells:
+        return Cells(**read_spill(self.folder / f"cells/{part}"))
+
+    def put_found(self, part: int, rows: Array, keys: Array) -> None:
+        write_spill(self.folder / f"found/{part}", {"rows": rows, "keys": keys})
+
+    def put_trial(self, part: int, reach: float, keys: Array) -> None:
+        write_spill(self.folder / f"trial/{reach}/{part}", {"keys": keys})
+
+    def trial(self, part: int, reach: float) -> Array | None:
+        file = self.folder / f"trial/{reach}/{part}"
+        return read_spill(file)["keys"] if file.exists() else None
+
+    def collect_found(self, parts: int, start: int, keys: Array) -> None:
+        """Fill in the keys of the rows from `start` on."""
+        bounds = np.array([start, start + len(keys)], np.uint32)
+        for part in range(parts):
+            found = read_spill(self.folder / f"found/{part}")
+            span = slice(*np.searchsorted(found["rows"], bounds))
+            keys[found["rows"][span] - bounds[0]] = found["keys"][span]
+
+
+def _piece(arrays: dict[str, Array], start: int, stop: int) -> Points:
+    """Copied, so that only one block's file is mapped at a time."""
+    rows, coordinates, originals, slack = (
+        arrays[name][start:stop].copy() if name in arrays else None for name in Points._fields
+    )
+    if "indptr" in arrays:
+        offsets = arrays["indptr"][start : stop + 1]
+        entries = slice(offsets[0], offsets[-1])
+        parts = (
+            arrays["data"][entries].copy(),
+            arrays["indices"][entries].copy(),
+            offsets - offsets[0],
+        )
+        originals = sparse.csr_array(parts, (stop - start, int(arrays["columns"][0])))
+    assert rows is not None and coordinates is not None
+    return Points(rows, coordinates, originals, slack)

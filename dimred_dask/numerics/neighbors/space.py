@@ -1,0 +1,153 @@
+"""Turns rows into points whose Euclidean distances give the wanted metric."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from dimred_dask.numerics.blocks import Array, Block, dense
+from dimred_dask.numerics.columns import column_moments
+from dimred_dask.numerics.neighbors.cells import Points
+from dimred_dask.numerics.products import Centred
+
+MOST_RAW_AXES = 64  # narrower rows gain nothing from a projection
+PROJECTED_AXES = (32, 64, 128, 256)
+SPARSE_AXES = 48
+# A projection must leave at most this many candidates for each neighbour found.
+MOST_CANDIDATES = 8
+PROJECTION_ROUNDING = 2e-5  # of a float32 projection, relative to the row's distance from the mean
+PILOT_ROWS, PILOT_QUERIES, PILOT_RANK = 4096, 128, 3
+
+
+class Space(NamedTuple):
+    """Distances between projections are lower bounds, so they rule most candidates out."""
+
+    is_cosine: bool
+    is_sparse: bool
+    dtype: np.dtype[Any]
+    scale: float = 1.0  # a power of two that keeps squared distances inside float32
+    mean: Array | None = None
+    axes: Array | None = None  # orthonormal columns; None if rows are searched as they are
+
+    def prepare(self, block: Block) -> Block:
+        """New rows take the form of the stored ones."""
+        block = block.astype(self.dtype, copy=False)
+        block = sparse.csr_array(block) if self.is_sparse else dense(block)
+        if self.is_cosine:
+            return _on_sphere(block)
+        return block if self.scale == 1 else block * block.dtype.type(self.scale)
+
+    def points(self, block: Block, rows: Array) -> Points:
+        block = self.prepare(block)
+        if self.mean is None or self.axes is None:
+            return Points(rows, np.ascontiguousarray(dense(block)), None, None)
+        coordinates = Centred(block, self.mean, block.dtype).times(self.axes)
+        # Rounding follows the larger of the row's and the mean's lengths.
+        if sparse.issparse(block):
+            lengths = np.sqrt(_squared_lengths(block)) + np.linalg.norm(self.mean)
+        else:
+            lengths = np.sqrt(_squared_lengths(block - self.mean.astype(block.dtype)))
+        slack = (2 * PROJECTION_ROUNDING * lengths).astype(np.float32)
+        return Points(rows, np.ascontiguousarray(coordinates, np.float32), block, slack)
+
+    def distances(self, squares: Array) -> Array:
+        """Between unit rows, half the squared distance is 1 - the cosine."""
+        if self.is_cosine:
+            return np.minimum(squares / 2, 2)
+        return np.sqrt(squares, dtype=np.float64) / self.scale
+
+
+def choose_space(sample: Block, is_cosine: bool, rng: np.random.Generator) -> Space:
+    rows = rng.permutation(sample.shape[0])[: 2 * PILOT_ROWS]
+    space = Space(
+        is_cosine,
+        sparse.issparse(sample),
+        sample.dtype,
+        1.0 if is_cosine else _safe_scale(sample[rows[:256]]),
+    )
+    if sample.shape[1] <= MOST_RAW_AXES:
+        return space
+    pilot = space.prepare(sample[rows])
+    if sparse.issparse(pilot):
+        return space._replace(**_leading_axes(pilot, SPARSE_AXES, rng))
+    if len(pilot) < PILOT_ROWS:
+        return space
+    widths = [width for width in PROJECTED_AXES if 2 * width <= pilot.shape[1]]
+    projected = space._replace(**_leading_axes(pilot[: len(pilot) // 2], widths[-1], rng))
+    width = _enough_axes(
+        projected._replace(is_cosine=False, scale=1.0), pilot[len(pilot) // 2 :], widths
+    )
+    if width is None or projected.axes is None:
+        return space
+    return projected._replace(axes=np.ascontiguousarray(projected.axes[:, :width]))
+
+
+def _squared_lengths(block: Block) -> Array:
+    if sparse.issparse(block):
+        return block.astype(np.float64).power(2).sum(axis=1)
+    return np.einsum("ij,ij->i", block, block, dtype=np.float64)
+
+
+def _on_sphere(block: Block) -> Block:
+    """Unit rows. A row of zeros points along an extra axis, at a right angle to all others."""
+    lengths = np.sqrt(_squared_lengths(block))
+    is_zero = (lengths == 0)[:, None].astype(block.dtype)
+    lengths[lengths == 0] = 1
+    if not sparse.issparse(block):
+        unit = np.empty((len(block), block.shape[1] + 1), block.dtype)
+        np.divide(block, lengths[:, None], out=unit[:, :-1], casting="same_kind")
+        unit[:, -1:] = is_zero
+        return unit
+    values = (block.data / np.repeat(lengths, np.diff(block.indptr))).astype(block.dtype)
+    unit = sparse.csr_array((values, block.indices, block.indptr), block.shape)
+    return sparse.hstack([unit, sparse.csr_array(is_zero)], format="csr")
+
+
+def _safe_scale(rows: Block) -> float:
+    rows = rows.astype(np.float64)
+    gaps = abs(rows[1:] - rows[:-1]).max(axis=1) if rows.shape[0] > 1 else np.zeros(1)
+    gaps = dense(gaps).ravel()
+    if not gaps.any():
+        return 1.0
+    exponent = int(np.log2(np.median(gaps[gaps > 0])))
+    return 1.0 if abs(exponent) < 20 else 2.0 ** -np.clip(exponent, -1000, 1000).item()
+
+
+def _leading_axes(rows: Block, width: int, rng: np.random.Generator) -> dict[str, Any]:
+    """Roughly the principal axes: any orthonormal ones give valid bounds."""
+    mean = column_moments(rows).means
+    centred = Centred(rows, mean, rows.dtype)
+    axes = rng.standard_normal((rows.shape[1], width))
+    for _ in range(2):
+        along = np.linalg.qr(centred.times(axes))[0]
+        axes = np.linalg.qr(centred.transposed_times(along))[0]
+    along = centred.times(axes).astype(np.float64)
+    return {"mean": mean, "axes": axes @ np.linalg.eigh(along.T @ along)[1][:, ::-1]}
+
+
+def _enough_axes(space: Space, rows: Array, widths: list[int]) -> int | None:
+    """The fewest axes that rule out nearly all rows beyond the nearest few, rounding included."""
+    points = space.points(rows, np.arange(len(rows)))
+    assert points.slack is not None
+
+    def squares(values: Array) -> Array:
+        values = values.astype(np.float64)
+        lengths, queries = _squared_lengths(values), values[:PILOT_QUERIES]
+        return np.maximum(lengths[: len(queries), None] + lengths - 2 * queries @ values.T, 0)
+
+    true = squares(rows - space.mean)
+    radii = np.sqrt(np.partition(true, PILOT_RANK, axis=1)[:, PILOT_RANK])
+    slack = points.slack[: len(radii)]
+    limits = (radii + slack)[:, None] ** 2
+    # Where neighbours lie within the rounding, a projection cannot tell them apart.
+    blurred = np.flatnonzero(radii < 100 * slack)
+    for query in blurred:
+        near = rows[true[query] <= (100 * slack[query]) ** 2]
+        if len(np.unique(near[:64], axis=0)) > PILOT_RANK:
+            return None
+    clear = radii >= 100 * slack
+    for width in widths:
+        candidates = (squares(points.coordinates[:, :width]) <= limits)[clear].sum() - clear.sum()
+        if candidates <= MOST_CANDIDATES * PILOT_RANK * clear.sum():
+            return width
+    return None

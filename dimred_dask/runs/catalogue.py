@@ -1,0 +1,34 @@
+"""The job for each command. Neighbour search needs Numba, so it is imported only when asked for."""
+
+from pathlib import Path
+from typing import Any
+
+from dimred_dask.errors import InputError
+from dimred_dask.runs.apply import ApplyJob
+from dimred_dask.runs.fit import FitJob
+from dimred_dask.runs.job import Job
+from dimred_dask.settings import InputSettings
+from dimred_dask.storage import results
+from dimred_dask.storage.arrays import local_path
+
+
+def fit_job(
+    method: str, location: str | Path, settings: Any, reading: InputSettings, seed: int
+) -> Job:
+    if method == "knn":
+        from dimred_dask.runs.knn import KNNJob
+
+        return KNNJob(location, settings, reading, seed)
+    return FitJob(method, location, settings, reading, seed)
+
+
+def model_job(action: str, model: str | Path, location: str | Path, reading: InputSettings) -> Job:
+    path = local_path(model)
+    record = results.read_record(path)
+    if record is None or record["method"] != "knn":
+        return ApplyJob(action, path, location, reading)
+    if action != "transform":
+        raise InputError(f"{path} holds a knn graph, which cannot {action}. It can transform.")
+    from dimred_dask.runs.knn import KNNTransformJob
+
+    return KNNTransformJob(path, record, location, reading)
