@@ -27,9 +27,9 @@ class Lanczos(NamedTuple):
 
     def converged(self, count: int, tolerance: float) -> bool:
         """Each of the first `count` values is within `tolerance` of a true one, relatively."""
-        top = abs(self.values[0])
-        noise = ROUNDING * max(top, np.sqrt(top * self.ceiling) / 10)
-        bounds = np.maximum(tolerance * self.values[:count], noise)
+        values = np.abs(self.values[:count])
+        noise = ROUNDING * np.maximum(values[0], np.sqrt(values * self.ceiling) / 10)
+        bounds = np.maximum(tolerance * values, noise)
         return self.block.shape[1] == 0 or bool((self.residuals[:count] <= bounds).all())
 
     def vectors(self, count: int) -> Array:

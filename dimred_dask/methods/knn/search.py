@@ -206,7 +206,7 @@ def read_graph(graph: Graph, rows: slice, space: Space) -> Outputs:
     skipped = np.isnan(squares[:, 0])
     if not np.isfinite(distances[~skipped, -1]).all():
         row = rows.start + int(np.argmax(~skipped & ~np.isfinite(distances[:, -1])))
-        raise InputError(f"Row {row} is too far from the others: its distances overflow float32.")
+        raise InputError(f"Row {row} has distances too large for float32. Scale the values.")
     indices = keys.key_rows(found).astype(graph.index_type)
     indices[skipped] = -1
     return {"indices": indices, "distances": distances, "skipped": skipped}

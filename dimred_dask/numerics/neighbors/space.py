@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from dimred_dask.errors import InputError
 from dimred_dask.numerics.blocks import Array, Block, dense
 from dimred_dask.numerics.columns import column_moments
 from dimred_dask.numerics.neighbors.cells import Points
@@ -13,6 +14,7 @@ from dimred_dask.numerics.products import Centred
 MOST_RAW_AXES = 64  # narrower rows gain nothing from a projection
 PROJECTED_AXES = (32, 64, 128, 256)
 SPARSE_AXES = 48
+MOST_LENGTH = 1e17  # of a scaled row
 # A projection must leave at most this many candidates for each neighbour found.
 MOST_CANDIDATES = 8
 PROJECTION_ROUNDING = 2e-5  # of a float32 projection, relative to the row's distance from the mean
@@ -39,6 +41,11 @@ class Space(NamedTuple):
 
     def points(self, block: Block, rows: Array) -> Points:
         block = self.prepare(block)
+        if len(too_far := _out_of_range(block)):
+            raise InputError(
+                f"Row {rows[too_far[0]]} is too far from the others: its squared distances would "
+                "overflow. Is a huge number standing in for a missing value?"
+            )
         if self.mean is None or self.axes is None:
             return Points(rows, np.ascontiguousarray(dense(block)), None, None)
         coordinates = Centred(block, self.mean, block.dtype).times(self.axes)
@@ -68,6 +75,8 @@ def choose_space(sample: Block, is_cosine: bool, rng: np.random.Generator) -> Sp
     if sample.shape[1] <= MOST_RAW_AXES:
         return space
     pilot = space.prepare(sample[rows])
+    if len(_out_of_range(pilot)):
+        return space  # `points` will name the row
     if sparse.issparse(pilot):
         return space._replace(**_leading_axes(pilot, SPARSE_AXES, rng))
     if len(pilot) < PILOT_ROWS:
@@ -86,6 +95,14 @@ def _squared_lengths(block: Block) -> Array:
     if sparse.issparse(block):
         return block.astype(np.float64).power(2).sum(axis=1)
     return np.einsum("ij,ij->i", block, block, dtype=np.float64)
+
+
+def _out_of_range(block: Block) -> Array:
+    values = (block.data if sparse.issparse(block) else block).ravel()
+    with np.errstate(over="ignore"):
+        if np.dot(values, values) < MOST_LENGTH**2:
+            return np.empty(0, np.int64)
+        return np.flatnonzero(_squared_lengths(block) > MOST_LENGTH**2)
 
 
 def _on_sphere(block: Block) -> Block:
