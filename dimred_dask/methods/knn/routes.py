@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from dimred_dask.errors import InputError, count_text
 from dimred_dask.methods.base import Problem, Route
 from dimred_dask.numerics.neighbors.keys import MOST_ROWS
+from dimred_dask.numerics.neighbors.space import MOST_RAW_AXES, PROJECTED_AXES
 from dimred_dask.settings import KNNSettings
 
 EXACT_ROUTE, APPROXIMATE_ROUTE = "exact", "approximate"
@@ -15,7 +16,7 @@ LEAST_REGION_ROWS, MOST_REGION_ROWS = 4096, 1 << 17
 REGION_BYTES = 100_000_000
 SAMPLE_ROWS, SAMPLE_BYTES = 1 << 15, 32_000_000
 SAMPLE_ROWS_A_REGION = 24
-MOST_AXES = 256
+MOST_AXES = max(PROJECTED_AXES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +47,7 @@ def offer_routes(
         raise InputError(f"A neighbour graph can have at most {MOST_ROWS:,} rows.")
     is_exact = settings.exact or settings.recall == 1
     is_exact |= asking <= PROBES or rows * asking <= ALWAYS_EXACT_PAIRS
-    is_sparse = stored.values != rows * stored.columns
-    row_bytes = stored.values * (item_bytes + 4 * is_sparse) // rows + 16
-    row_bytes += 4 * min(MOST_AXES, stored.columns) if stored.columns > 64 else 0
-    if stored.columns <= 64:
-        row_bytes = stored.columns * item_bytes + 16
+    row_bytes = _row_bytes(stored, item_bytes)
     size = min(max(-(-rows // REGIONS), LEAST_REGION_ROWS), MOST_REGION_ROWS)
     size = max(1, min(size, REGION_BYTES // max(row_bytes, 8 * count)))
     routes = []
@@ -83,3 +80,12 @@ def offer_routes(
             )
         )
     return routes
+
+
+def _row_bytes(stored: Problem, item_bytes: int) -> int:
+    """Of one row on scratch. Narrow rows are dense; wide ones may also carry a projection."""
+    if stored.columns <= MOST_RAW_AXES:
+        return stored.columns * item_bytes + 16
+    is_sparse = stored.values != stored.rows * stored.columns
+    original = stored.values * (item_bytes + 4 * is_sparse) // stored.rows
+    return original + 4 * min(MOST_AXES, stored.columns) + 16
