@@ -71,6 +71,7 @@ def write_projection(group: zarr.Group, name: str, count: int) -> None:
     rows = zarr.open_array(workload(name) / "X", mode="r")[...]
     embedding = PCA(count, svd_solver="covariance_eigh", copy=False).fit_transform(rows)
     group.create_array("X", data=embedding, chunks=(CHUNK_ROWS, count))
+    group.create_array("labels", data=zarr.open_array(workload(name) / "labels", mode="r")[...])
 
 
 def write_points(group: zarr.Group, rows: int, columns: int, clusters: int, hidden: int) -> None:
@@ -83,6 +84,37 @@ def write_points(group: zarr.Group, rows: int, columns: int, clusters: int, hidd
             0, 0.5, columns
         )
     group.create_array("X", data=values, chunks=(CHUNK_ROWS, columns))
+
+
+def write_topics(group: zarr.Group, rows: int, columns: int) -> None:
+    """Unit rows from a random network, fed with 1,000 topics of very unequal size."""
+    rng = np.random.default_rng(5)
+    shares = 1 / np.arange(5, 1005)
+    topics = rng.choice(1000, rows, p=shares / shares.sum())
+    values = rng.standard_normal((1000, 24))[topics] + 0.6 * rng.standard_normal((rows, 24))
+    for width in (256, columns):
+        values = np.tanh(values @ rng.standard_normal((values.shape[1], width)) / 4)
+    values /= np.linalg.norm(values, axis=1, keepdims=True)
+    group.create_array("X", data=values.astype("f4"), chunks=(CHUNK_ROWS, columns))
+
+
+def write_cell_types(group: zarr.Group, rows: int, columns: int) -> None:
+    """Like the principal components of single cells: 30 types on curved paths, in noise."""
+    rng = np.random.default_rng(6)
+    types = rng.choice(30, rows, p=rng.dirichlet(np.ones(30)))
+    falling = 6 / np.arange(1, columns + 1) ** 0.7
+    values, age = rng.standard_normal((rows, columns)) * (0.4 + falling / 6), rng.random((rows, 1))
+    for power in range(3):
+        values += age**power * (rng.standard_normal((30, columns)) * falling)[types]
+    group.create_array("X", data=values.astype("f4"), chunks=(CHUNK_ROWS, columns))
+    group.create_array("labels", data=types)
+
+
+def write_scales(group: zarr.Group, rows: int, columns: int) -> None:
+    """Very uneven density: the rows' lengths span nine decades."""
+    rng = np.random.default_rng(7)
+    values = rng.standard_normal((rows, columns)) * 10 ** rng.uniform(-6, 3, (rows, 1))
+    group.create_array("X", data=values.astype("f4"), chunks=(CHUNK_ROWS, columns))
 
 
 def write_uniform(group: zarr.Group, rows: int, columns: int) -> None:
@@ -134,10 +166,15 @@ WORKLOADS: dict[str, Callable[[zarr.Group], None]] = {
     "fashion": lambda group: write_fashion(group, 1),
     "fashion-1m": lambda group: write_fashion(group, 15),
     "fashion-10m": lambda group: write_repeated(group, "fashion-1m", 10),
+    "fashion-50": lambda group: write_projection(group, "fashion", 50),
     "fashion-1m-50": lambda group: write_projection(group, "fashion-1m", 50),
     "uniform": lambda group: write_uniform(group, 50_000, 128),
     "clustered": lambda group: write_points(group, 500_000, 32, 200, 12),
     "embeddings": lambda group: write_points(group, 100_000, 768, 100, 40),
+    "small-clusters": lambda group: write_points(group, 150_000, 768, 1000, 16),
+    "topics": lambda group: write_topics(group, 200_000, 768),
+    "cell-types": lambda group: write_cell_types(group, 200_000, 50),
+    "scales": lambda group: write_scales(group, 1_000_000, 10),
     "sparse-small": lambda group: write_counts(group, 30_000, 2_000, 0.05),
     "sparse": lambda group: write_counts(group, 1_000_000, 2_000, 0.05),
     "wide": lambda group: write_factors(group, 2_000, 200_000, 50),

@@ -11,7 +11,8 @@ _njit: Any = numba.njit
 kernel = _njit(nogil=True, cache=True, fastmath={"contract"})
 # May reorder sums, which lets them use SIMD.
 summing_kernel = _njit(nogil=True, cache=True, fastmath={"contract", "reassoc"}, _nrt=False)
-# Allocates nothing, so it needs none of the reference counts that would dominate a short call.
+# These allocate nothing, so they need none of the reference counts that dominate short calls.
+lean_kernel = _njit(nogil=True, cache=True, fastmath={"contract"}, error_model="numpy", _nrt=False)
 inner_kernel = _njit(
     nogil=True, fastmath={"contract"}, error_model="numpy", _nrt=False, forceinline=True
 )

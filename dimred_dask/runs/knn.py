@@ -9,14 +9,15 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import zarr
-from dask.delayed import Delayed
 
 from dimred_dask.cluster.resources import Capacity
 from dimred_dask.cluster.runner import Runner, map_numbers
 from dimred_dask.errors import InputError, size_text
 from dimred_dask.methods.base import Problem
+from dimred_dask.methods.knn.graph import Graph
 from dimred_dask.methods.knn.routes import SearchRoute, offer_routes
-from dimred_dask.methods.knn.search import Graph, find_neighbours, read_graph
+from dimred_dask.methods.knn.search import find_neighbours
+from dimred_dask.methods.knn.shelving import shelve
 from dimred_dask.methods.rows import Rows
 from dimred_dask.numerics.blocks import float_type
 from dimred_dask.numerics.products import add
@@ -65,11 +66,11 @@ class KNNJob(BlockwiseJob):
         rows = self.rows(runner, staging, self.chosen_plan)
         if not self.chosen.no_reference:
             self._write_reference(runner, staging, rows.values)
-        graph, space = find_neighbours(
+        shelved = shelve(
             rows.with_means_filled(), None, self.chosen, self.route, self.seed, staging.scratch
         )
         del rows
-        return {"metrics": self.write_graph(runner, staging, graph, space)}
+        return {"metrics": self.write_graph(runner, staging, find_neighbours(shelved))}
 
     def offer_routes(self, queries: int | None = None) -> list[SearchRoute]:
         table = self.source.table
@@ -103,9 +104,7 @@ class KNNJob(BlockwiseJob):
         assert plan.fit is not None
         return Rows(runner, self.values(runner, staging, plan.fit, plan.keep), missing=self.missing)
 
-    def write_graph(
-        self, runner: Runner, staging: Staging, graph: Graph, space: Delayed
-    ) -> dict[str, Any]:
+    def write_graph(self, runner: Runner, staging: Staging, graph: Graph) -> dict[str, Any]:
         rows = self.source.table.shape[0]
         step = min(rows, max(1, OUTPUT_BYTES // (8 * graph.count), rows // 2000))
         types = {"indices": graph.index_type, "distances": np.dtype(np.float32)}
@@ -120,7 +119,7 @@ class KNNJob(BlockwiseJob):
                 staging.result / "skipped", (rows,), np.dtype(bool), ("row",), step
             )
         task = partial(_write_graph_block, graph, targets, step)
-        skipped = runner.fold("write", map_numbers(task, -(-rows // step), space), add)
+        skipped = runner.fold("write", map_numbers(task, -(-rows // step)), add)
         self.copy_companions(runner, staging)
         return {"rows": rows, "skipped_rows": runner.fetch(int, skipped), **graph.metrics}
 
@@ -188,21 +187,19 @@ class KNNTransformJob(KNNJob):
         self.require_disk(staging, 0)
         stored = self.stored.rows(runner, staging, self.stored_plan).with_means_filled()
         queries = self.rows(runner, staging, self.chosen_plan).filled_from(stored)
-        graph, space = find_neighbours(
-            stored, queries, self.chosen, self.route, self.seed, staging.scratch
-        )
+        shelved = shelve(stored, queries, self.chosen, self.route, self.seed, staging.scratch)
         del stored, queries
         return {
-            "metrics": self.write_graph(runner, staging, graph, space),
+            "metrics": self.write_graph(runner, staging, find_neighbours(shelved)),
             "model_path": str(self.model_path),
         }
 
 
 def _write_graph_block(
-    graph: Graph, targets: dict[str, StoredArray], step: int, number: int, space: Any
+    graph: Graph, targets: dict[str, StoredArray], step: int, number: int
 ) -> int:
     rows = slice(number * step, min((number + 1) * step, targets["indices"].shape[0]))
-    outputs = read_graph(graph, rows, space)
+    outputs = graph.read(rows)
     for name, target in targets.items():
         results.write_rows(target, rows.start, outputs[name])
     return int(outputs["skipped"].sum())

@@ -13,7 +13,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from dimred_dask.cluster.resources import Capacity
 from dimred_dask.errors import InputError
-from dimred_dask.methods.knn import routes, search
+from dimred_dask.methods.knn import following, routes, search
 from dimred_dask.numerics.neighbors import cells, recall, space
 from dimred_dask.runs.knn import KNNJob
 from dimred_dask.settings import InputSettings, KNNSettings
@@ -32,6 +32,22 @@ def clustered(rows, columns, hidden=8, seed=0, noise=0.02):
     rng = np.random.default_rng(seed + 1)
     points = centres[rng.integers(20, size=rows)] + rng.standard_normal((rows, hidden))
     return (points @ sheet + noise * rng.standard_normal((rows, columns))).astype("f4")
+
+
+def sheets(rows, columns):
+    """Clusters that overlap, each in directions of its own. Cell centres say little about them."""
+    rng = np.random.default_rng(0)
+    parts = [
+        rng.standard_normal((rows // 40, 10)) @ rng.standard_normal((10, columns)) * width
+        + rng.standard_normal(columns)
+        for width in rng.uniform(0.3, 1, 40)
+    ]
+    return rng.permutation(np.concatenate(parts)).astype("f4")
+
+
+@pytest.fixture
+def always_leads(monkeypatch):
+    monkeypatch.setattr(recall, "LEAD_VISITS", -np.inf)
 
 
 def true_distances(queries, stored, metric):
@@ -146,6 +162,24 @@ def test_a_search_that_falls_short_is_widened(source, out, monkeypatch):
     )
     outcome = fit("knn", write_store(source, clustered(20_000, 30, hidden=14)), out)
     assert "wider search" in outcome["timings"] and outcome["metrics"]["recall"] >= 0.99
+
+
+@pytest.mark.parametrize(("count", "columns"), [(1, 24), (15, 24), (40, 24), (15, 300)])
+def test_leads_keep_the_promise(source, out, always_leads, count, columns):
+    values = sheets(24_000, columns)
+    values[500:560] = values[3]
+    outcome = fit("knn", write_store(source, values), out, neighbors=count)
+    assert "number rows" in outcome["timings"]
+    assert "follow leads" in outcome["timings"] or count == 1
+    assert recall_of(out, values, rows=slice(None, None, 16)) > 0.985
+
+
+def test_leads_that_run_out_give_way_to_a_plain_search(source, out, always_leads, monkeypatch):
+    monkeypatch.setattr(following, "STALLED", 0)
+    values = sheets(24_000, 24)
+    outcome = fit("knn", write_store(source, values), out, recall=0.9999)
+    assert "follow leads" in outcome["timings"] and "number rows" not in outcome["timings"]
+    assert recall_of(out, values, rows=slice(None, None, 16)) > 0.999
 
 
 def test_uniform_high_dimensional_rows_are_searched_exactly(source, out):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from dimred_dask.errors import InputError, count_text
 from dimred_dask.methods.base import Problem, Route
 from dimred_dask.numerics.neighbors.keys import MOST_ROWS
+from dimred_dask.numerics.neighbors.leads import FORWARD, LEAD_BYTES, LINKS
+from dimred_dask.numerics.neighbors.scan import slab_starts
 from dimred_dask.numerics.neighbors.space import MOST_RAW_AXES, PROJECTED_AXES
 from dimred_dask.settings import KNNSettings
 
@@ -47,18 +49,26 @@ def offer_routes(
         raise InputError(f"A neighbour graph can have at most {MOST_ROWS:,} rows.")
     is_exact = settings.exact or settings.recall == 1
     is_exact |= asking <= PROBES or rows * asking <= ALWAYS_EXACT_PAIRS
+    may_follow_leads = not is_exact and queries is None
     row_bytes = _row_bytes(stored, item_bytes)
     size = min(max(-(-rows // REGIONS), LEAST_REGION_ROWS), MOST_REGION_ROWS)
     size = max(1, min(size, REGION_BYTES // max(row_bytes, 8 * count)))
+    # Two rounds of leads are on scratch at a time.
+    found_bytes = 8 * count + may_follow_leads * (16 * (count + FORWARD) + 4 * LINKS)
+    # For each neighbour of a probe: keys, and a share for each slab of axes, of several parts.
+    probe_bytes = 128 + 24 * len(slab_starts(min(stored.columns, row_bytes // 4)))
     routes = []
     for region_rows in dict.fromkeys(max(1, size >> halvings) for halvings in range(5)):
         sample_rows = max(
             min(SAMPLE_ROWS, SAMPLE_BYTES // row_bytes), SAMPLE_ROWS_A_REGION * rows // region_rows
         )
         sample_rows = min(rows, max(sample_rows, 8192 if row_bytes < 8000 else 4096))
-        # A region may run half over its size, and its cells may be part empty.
-        region_bytes = 3 * region_rows * row_bytes // 2
-        building, searching = 4 * region_bytes, 3 * region_bytes + 4 * 8 * region_rows * count
+        part_rows = 3 * region_rows // 2  # a region may run half over its size
+        region_bytes, key_bytes = part_rows * row_bytes, part_rows * 8 * count
+        # Cells may be half empty. Building holds the rows twice beside them; searching holds
+        # two parts, and the keys as a heap and in order.
+        building, searching = 4 * region_bytes, 3 * region_bytes + 5 * key_bytes // 2
+        searching += part_rows * LEAD_BYTES * may_follow_leads
         routes.append(
             SearchRoute(
                 EXACT_ROUTE if is_exact else APPROXIMATE_ROUTE,
@@ -71,12 +81,12 @@ def offer_routes(
                 + 8 * 300 * stored.columns,
                 model_bytes=0,
                 resident_bytes=sample_rows * row_bytes,
-                later_task_bytes=max(building, searching) + 16 * 8 * PROBES * count,
+                later_task_bytes=max(building, searching) + PROBES * count * probe_bytes,
                 advice="ask for fewer --neighbors" if 8 * count > row_bytes else "",
                 region_rows=region_rows,
                 region_bytes=region_bytes,
                 sample_rows=sample_rows,
-                scratch_bytes=2 * (rows + (queries or 0)) * row_bytes + 8 * asking * count,
+                scratch_bytes=2 * (rows + (queries or 0)) * row_bytes + asking * found_bytes,
             )
         )
     return routes

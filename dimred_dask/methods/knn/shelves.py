@@ -4,8 +4,10 @@ rows/<first row>   one block's points, in the order of their regions
 cells/<part>       one part of a region, ready to search
 found/<part>       the neighbours of that part's rows
 trial/<reach>/<part>  those of its cells that hold a probe
+round/<number>/    neighbours and links by address, while leads are followed
 """
 
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,6 +53,18 @@ def plan_parts(tallies: tuple[Tally, ...], most_rows: int, most_bytes: int) -> P
 class Shelves(NamedTuple):
     folder: Path
 
+    def put(self, name: str, /, **arrays: Array) -> None:
+        write_spill(self.folder / name, arrays)
+
+    def get(self, name: str) -> dict[str, Array]:
+        return read_spill(self.folder / name)
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def discard(self, name: str) -> None:
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+
     def sort_block(self, block: Block, rows: Array, space: Space, tree: RegionTree) -> Tally:
         points = space.points(block, rows)
         regions = tree.regions_of(points.coordinates)
@@ -70,7 +84,7 @@ class Shelves(NamedTuple):
             arrays["originals"] = originals
             sizes += counts * originals[:1].nbytes
         present = {name: array for name, array in arrays.items() if array is not None}
-        write_spill(self.folder / f"rows/{rows[0]}", present)
+        self.put(f"rows/{rows[0]}", **present)
         return Tally(int(rows[0]), counts, sizes)
 
     def points(self, parts: Parts, part: int) -> Points:
@@ -78,33 +92,23 @@ class Shelves(NamedTuple):
         pieces, before = [], 0
         for name, end in zip(parts.names.tolist(), parts.ends[:, region].tolist(), strict=True):
             if max(start, before) < min(stop, end):
-                arrays = read_spill(self.folder / f"rows/{name}")
+                arrays = self.get(f"rows/{name}")
                 shift = int(arrays["starts"][region]) - before
                 pieces.append(_piece(arrays, max(start, before) + shift, min(stop, end) + shift))
             before = end
         return join_points(*pieces)
 
     def put_cells(self, part: int, cells: Cells) -> None:
-        write_spill(self.folder / f"cells/{part}", cells._asdict())
+        self.put(f"cells/{part}", **cells._asdict())
 
     def cells(self, part: int) -> Cells:
-        return Cells(**read_spill(self.folder / f"cells/{part}"))
-
-    def put_found(self, part: int, rows: Array, keys: Array) -> None:
-        write_spill(self.folder / f"found/{part}", {"rows": rows, "keys": keys})
-
-    def put_trial(self, part: int, reach: float, keys: Array) -> None:
-        write_spill(self.folder / f"trial/{reach}/{part}", {"keys": keys})
-
-    def trial(self, part: int, reach: float) -> Array | None:
-        file = self.folder / f"trial/{reach}/{part}"
-        return read_spill(file)["keys"] if file.exists() else None
+        return Cells(**self.get(f"cells/{part}"))
 
     def collect_found(self, parts: int, start: int, keys: Array) -> None:
         """Fill in the keys of the rows from `start` on."""
         bounds = np.array([start, start + len(keys)], np.uint32)
         for part in range(parts):
-            found = read_spill(self.folder / f"found/{part}")
+            found = self.get(f"found/{part}")
             span = slice(*np.searchsorted(found["rows"], bounds))
             keys[found["rows"][span] - bounds[0]] = found["keys"][span]
 

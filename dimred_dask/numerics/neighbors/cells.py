@@ -1,5 +1,6 @@
 """Rows grouped into cells of up to 64, ready to search and to be searched."""
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ from scipy import sparse
 
 from dimred_dask.numerics.blocks import Array, Block, spans, stacked
 from dimred_dask.numerics.neighbors import keys, partition, scan
+from dimred_dask.numerics.neighbors.leads import Visits
 from dimred_dask.numerics.neighbors.panels import WIDTH
 
 SPLIT_AXES = 64  # of projected rows, whose first axes matter most
@@ -140,6 +142,7 @@ class Search:
         count: int,
         skips_self: bool,
         columns: int,
+        shares: Array | None,
         reach: float,
         bounds: Array | None = None,
     ) -> None:
@@ -159,6 +162,8 @@ class Search:
         slots = columns if mode == scan.SPARSE else 0
         most = int(np.diff(queries.offsets[::WIDTH]).max(initial=0))
         dtype = queries.panels.dtype
+        if shares is None or reach == np.inf:
+            shares = np.ones(len(scan.slab_starts(queries.panels.shape[1])))
         self.work = scan.Work(
             keys.empty_keys(squares, count),
             np.zeros(queries.rows.shape, dtype),
@@ -167,10 +172,16 @@ class Search:
             np.zeros((min(slots, most) + 1, WIDTH), queries.values.dtype),
             np.zeros(slots, np.uint32),
             np.zeros((3, WIDTH), queries.values.dtype),
+            shares.astype(dtype),
             mode,
             skips_self,
             float(reach),
+            scan.LEANING * max(reach, 0.0) ** 2,
         )
+
+    def roughen(self) -> None:
+        """Visit only cells that suit a cell's typical query, leaving the rest to leads."""
+        self.work = self.work._replace(leaning=scan.ROUGH_LEANING)
 
     def cells_of(self, rows: Array) -> Array:
         return np.unique(
@@ -192,6 +203,14 @@ class Search:
         work = self.work._replace(to_centres=to_centres)
         is_first, self.is_first = self.is_first, False
         return scan.search_cells(self.queries, self.cells, targets, work, is_first)
+
+    def visit(self, visits: Visits, targets: Cells) -> None:
+        """For dense rows."""
+        scan.visit_cells(self.queries, self._by_rows, visits, targets, self.work)
+
+    @cached_property
+    def _by_rows(self) -> Array:
+        return np.ascontiguousarray(self.queries.panels.transpose(0, 2, 1))
 
     def widest(self) -> float:
         """No query wants a candidate farther than this."""

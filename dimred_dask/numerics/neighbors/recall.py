@@ -1,10 +1,11 @@
 """Recall against the exact neighbours of sampled rows, and the reach that a wanted recall needs."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from dimred_dask.numerics.blocks import Array
+from dimred_dask.numerics.blocks import Array, row_tiles
 from dimred_dask.numerics.neighbors import keys, scan
 from dimred_dask.numerics.neighbors.cells import Cells, Points
 
@@ -13,6 +14,12 @@ REACHES = np.linspace(-1, 2, 601)
 # The sampled mean must beat the wanted recall by this many standard errors.
 ACCEPTED_ERRORS, AIMED_ERRORS, WASTEFUL_ERRORS = 1.5, 2.5, 10
 EXACT_WORTH = 0.6  # if approximation visits more of exact search's cells, it does not pay
+LOST_A_SLAB = 0.03  # of the neighbours that may be missed
+PAIRS_FOR_SHARES, SHARE_MARGIN, LEAST_SHARE = 3000, 1.02, 0.01
+COUNTED_EVERY = 8  # visits are counted for one probe in so many
+# Leads are followed from a search with this recall, and cost about as much as so many visits.
+RECALL_BEFORE_LEADS, LEAD_VISITS = 0.6, 300
+LEAD_RISK = 4  # they may run out, so the search before them must be this much the cheaper
 
 
 class Recall(NamedTuple):
@@ -38,7 +45,8 @@ class Needs(NamedTuple):
     """What it takes for the sampled rows to meet their true neighbours."""
 
     reaches: Array  # (rows, k), for each true neighbour
-    visits: Array  # cells that some rows visit at each of REACHES, and last by an exact search
+    shares: Array  # (rows, k, slabs): how much of the row's limit it has used after each slab
+    visits: Array  # cells that a row visits at each of REACHES, and last by an exact search
 
 
 def needs_within(probes: Points, exact: Array, cells: Cells) -> Needs:
@@ -46,21 +54,38 @@ def needs_within(probes: Points, exact: Array, cells: Cells) -> Needs:
     if probes.slack is not None:
         squares = (np.sqrt(squares) + probes.slack) ** 2
     by_cell = scan.least_reaches(probes.coordinates, squares, cells)
-    visited = np.sort(by_cell[::8][by_cell[::8] < np.inf])
-    visits = np.append(np.searchsorted(visited, REACHES, "right"), len(visited))
+    counted = by_cell[::COUNTED_EVERY]
+    visited = np.sort(counted[counted < np.inf])
+    visits = np.append(np.searchsorted(visited, REACHES, "right"), len(visited)) / len(counted)
 
     places = cells.places()
     rows, wanted = cells.rows.ravel()[places], keys.key_rows(exact)
     spots = np.minimum(np.searchsorted(rows, wanted), len(rows) - 1)
     probe, rank = np.nonzero(rows[spots] == wanted)
     reaches = np.full(exact.shape, -np.inf, np.float32)
-    reaches[probe, rank] = by_cell[probe, places[spots[probe, rank]] // cells.rows.shape[1]]
-    return Needs(reaches, visits)
+    cell, lane = np.divmod(places[spots[probe, rank]], cells.rows.shape[1])
+    reaches[probe, rank] = by_cell[probe, cell]
+    starts = scan.slab_starts(cells.panels.shape[1])
+    shares = np.zeros((*exact.shape, len(starts)), np.float32)
+    for some in row_tiles(len(probe), cells.panels.shape[1]):
+        gaps = cells.panels[cell[some], :, lane[some]] - probes.coordinates[probe[some]]
+        used = np.add.reduceat(gaps * gaps, starts, axis=1).cumsum(axis=1)
+        shares[probe[some], rank[some]] = used / np.maximum(squares[probe[some], None], 1e-300)
+    return Needs(reaches, shares, visits)
 
 
 def merge_needs(*parts: Needs) -> Needs:
-    reaches, visits = zip(*parts, strict=True)
-    return Needs(np.max(reaches, axis=0), np.sum(visits, axis=0))
+    reaches, shares, visits = zip(*parts, strict=True)
+    return Needs(reduce(np.maximum, reaches), reduce(np.maximum, shares), np.sum(visits, axis=0))
+
+
+def choose_shares(needs: Needs, wanted: float) -> Array:
+    """For each slab of axes, a share of the limit that true neighbours very seldom pass."""
+    apart = needs.shares[needs.shares[..., -1] > 0]
+    if len(apart) < PAIRS_FOR_SHARES:
+        return np.ones(needs.shares.shape[2])
+    shares = np.quantile(apart, 1 - LOST_A_SLAB * (1 - wanted), axis=0, method="higher")
+    return np.clip(SHARE_MARGIN * shares, LEAST_SHARE, 1)
 
 
 def choose_reach(needs: Needs, wanted: float, tried: float, measured: Recall | None) -> float:
@@ -70,8 +95,10 @@ def choose_reach(needs: Needs, wanted: float, tried: float, measured: Recall | N
     better or worse, by an offset in reach that its last measurement, at `tried`, reveals.
     """
     rows, count = needs.reaches.shape
+    is_dropped = (needs.shares > choose_shares(needs, wanted) + scan.ROUNDING).any(axis=2)
+    reaches = np.where(is_dropped, np.inf, needs.reaches)
     met = np.zeros((rows, len(REACHES) + 1))
-    np.add.at(met, (np.arange(rows)[:, None], np.searchsorted(REACHES, needs.reaches)), 1 / count)
+    np.add.at(met, (np.arange(rows)[:, None], np.searchsorted(REACHES, reaches)), 1 / count)
     promised = [Recall.of(shares) for shares in met.cumsum(axis=1).T[:-1]]
     enough = [each.holds(wanted, AIMED_ERRORS) for each in promised]
     if not any(enough):
@@ -84,3 +111,13 @@ def choose_reach(needs: Needs, wanted: float, tried: float, measured: Recall | N
             reach = max(reach, tried + 2 * (REACHES[1] - REACHES[0]))
     visits = np.interp(reach, REACHES, needs.visits[:-1])
     return EXACT if visits > EXACT_WORTH * needs.visits[-1] else float(reach)
+
+
+def reach_before_leads(needs: Needs, plain: float) -> float | None:
+    """None unless following leads should beat one search with the reach `plain`."""
+    first = choose_reach(needs, RECALL_BEFORE_LEADS, -np.inf, None)
+    first_visits, plain_visits = (
+        needs.visits[-1] if reach == EXACT else np.interp(reach, REACHES, needs.visits[:-1])
+        for reach in (first, plain)
+    )
+    return first if LEAD_RISK * first_visits + LEAD_VISITS < plain_visits else None

@@ -2,6 +2,7 @@
 
 A row passes a cell by when no member can be within its current k-th distance. That is exact.
 With a finite `reach` it also passes when no member is likely to be: see `_likely_square`.
+Such a search also drops a candidate whose first axes take an unlikely share of the limit.
 """
 
 from typing import Any, NamedTuple
@@ -9,7 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dimred_dask.numerics.blocks import Array
-from dimred_dask.numerics.compiled import float_bits, inner_kernel, kernel, with_bits
+from dimred_dask.numerics.compiled import (
+    float_bits,
+    inner_kernel,
+    kernel,
+    lean_kernel,
+    prefetch,
+    with_bits,
+)
 from dimred_dask.numerics.neighbors.panels import (
     WIDTH,
     add_squares,
@@ -21,7 +29,7 @@ from dimred_dask.numerics.neighbors.partition import squared_distance
 
 ROUNDING = 1e-4  # every bound is loosened by this share, far more than float32 sums lose
 INNER_SHARE = 0.5  # of a cell's squared spread: the members nearest to others lie further in
-LEANING = 1.7
+LEANING, ROUGH_LEANING = 1.7, -1.0
 SLAB = 32  # axes summed between looks at the limit
 FIRST_CELLS = 8  # visited before the limits are trusted to shortlist the rest
 RAW, PROJECTED, SPARSE = range(3)
@@ -37,9 +45,16 @@ class Work(NamedTuple):
     tile: Array  # sparse only: a cell of queries, dense over the columns that it uses
     slots: Array  # sparse only: each column's row in the tile
     products: Array  # sparse only: (3, WIDTH)
+    shares: Array  # of its limit, how much a candidate may have used up after each slab
     mode: int
     skips_self: bool
     reach: float
+    leaning: float  # of queries towards a cell, for the shortlist
+
+
+def slab_starts(axes: int) -> Array:
+    """A few last axes join the slab before them."""
+    return np.arange(0, max(1, axes - SLAB // 4), SLAB)
 
 
 @inner_kernel
@@ -150,17 +165,29 @@ def _interested(queries: Any, cell: int, targets: Any, other: int, work: Any) ->
 
 
 @inner_kernel
-def _scan_panel(queries: Any, cell: int, alive: Any, targets: Any, other: int, work: Any) -> int:
+def _scan_panel(
+    queries: Any,
+    points: Any,
+    by_rows: bool,
+    cell: int,
+    alive: Any,
+    targets: Any,
+    other: int,
+    work: Any,
+) -> int:
     """A slab of axes at a time, so that it stays in cache and hopeless queries drop out early."""
     axes, found, start = queries.panels.shape[1], 0, 0
+    lane_step, axis_step = (axes, 1) if by_rows else (1, WIDTH)
     while alive:
-        count = SLAB if axes - start > SLAB + SLAB // 4 else axes - start
-        first, waiting, alive = cell * axes + start, alive, np.uint64(0)
+        count = SLAB if start // SLAB + 1 < len(work.shares) else axes - start
+        waiting, alive, share = alive, np.uint64(0), work.shares[start // SLAB]
+        first = cell * axes * WIDTH + start * axis_step
         while waiting:
             lane, waiting = pop_bit(waiting)
+            limit = work.limits[cell, lane] * share
             near = add_squares(
                 work.sums, lane, start == 0, targets.panels, other * axes + start, count,
-                queries.panels, first * WIDTH + lane, WIDTH, work.limits[cell, lane],
+                points, first + lane * lane_step, axis_step, limit,
             )  # fmt: skip
             if start + count < axes:
                 alive |= np.uint64(near != 0) << np.uint64(lane)
@@ -168,7 +195,7 @@ def _scan_panel(queries: Any, cell: int, alive: Any, targets: Any, other: int, w
             while near:
                 member, near = pop_bit(near)
                 square = work.sums[lane, member]
-                if square > work.limits[cell, lane]:
+                if square > work.limits[cell, lane] * share:
                     continue
                 if work.mode == PROJECTED:
                     square = _dense_distance(
@@ -233,7 +260,7 @@ def _shortlist(queries: Any, cell: int, targets: Any, panel: int, widest: Any, w
     # The query with the widest limit is seldom also the one that leans most towards a cell.
     # Leaning matters more the looser the cell is beside its limits.
     looseness = min(spread / np.sqrt(max(widest, np.float32(1e-37))), np.float32(2))
-    own_reach = np.float32(LEANING * max(work.reach, 0.0) ** 2 * looseness**3)
+    own_reach = np.float32(work.leaning * looseness**3)
     for lane in range(WIDTH):
         distance = np.sqrt(to_centres[lane])
         nearest = np.sqrt(max(_likely_square(distance, spread, own_reach), np.float32(0)))
@@ -268,6 +295,21 @@ def search_cells(queries: Any, cells: Any, targets: Any, work: Any, is_first: bo
     for cell in cells:
         found += _search_cell(queries, cell, targets, work, is_first)
     return found
+
+
+@lean_kernel
+def visit_cells(queries: Any, points: Any, visits: Any, targets: Any, work: Any) -> None:
+    """Few queries of a cell make each visit, so `points` holds their coordinates row by row."""
+    for cell, size in enumerate(queries.sizes):
+        for lane in range(size):
+            _set_limit(queries, work, cell, lane)
+    for visit, cell in enumerate(visits.origins):
+        if visit + 1 < len(visits.origins):
+            coming = visits.origins[visit + 1] * WIDTH + pop_bit(visits.masks[visit + 1])[0]
+            prefetch(points, coming * points.shape[2])
+            prefetch(work.limits, coming)
+        alive, other = visits.masks[visit], visits.cells[visit]
+        _scan_panel(queries, points, True, cell, alive, targets, other, work)
 
 
 @kernel
@@ -330,7 +372,9 @@ def _search_cell(queries: Any, cell: int, targets: Any, work: Any, is_first: boo
                 continue
             alive = _interested(queries, cell, targets, other, work) & used
             if work.mode != SPARSE:
-                found += _scan_panel(queries, cell, alive, targets, other, work)
+                found += _scan_panel(
+                    queries, queries.panels, False, cell, alive, targets, other, work
+                )
             elif alive:
                 if not has_tile:
                     _fill_tile(queries, cell, work, False)
