@@ -115,7 +115,31 @@ def sklearn_knn(source, output, count, metric):
     save_graph(output, *search.kneighbors()[::-1])
 
 
+def manifolds_tsne(source, output, count, approximation):
+    from manifolds_rs import TSNE
+
+    save(output, TSNE(count, approx=approximation, ann="ivf").fit_transform(load(source)))
+
+
+def open_tsne(source, output, count, neighbors):
+    from openTSNE import TSNE
+
+    tsne = TSNE(count, neighbors=neighbors, n_jobs=-1, random_state=0)
+    save(output, np.asarray(tsne.fit(load(source))))
+
+
+def sklearn_lle(source, output, count, solver):
+    from sklearn.manifold import LocallyLinearEmbedding
+
+    lle = LocallyLinearEmbedding(
+        n_neighbors=12, n_components=count, eigen_solver=solver, n_jobs=-1, random_state=0
+    )
+    save(output, lle.fit_transform(load(source)))
+
+
 PEERS = {
+    "tsne": {"manifolds-rs": manifolds_tsne, "openTSNE": open_tsne},
+    "lle": {"scikit-learn": sklearn_lle},
     "knn": {
         "pynndescent": pynndescent_knn,
         "faiss": faiss_knn,

@@ -49,8 +49,8 @@ def lda_ratios(name: str, count: int) -> np.ndarray:
     return spreads[:count] / spreads.sum()
 
 
-def missed_neighbours(name: str, count: int, result: Path) -> float:
-    """1 - recall, on 2,000 rows searched against all rows."""
+def recall(name: str, count: int, result: Path) -> float:
+    """On 2,000 rows searched against all rows."""
     found = zarr.open_array(result / "indices", mode="r")[...]
     chosen = np.random.default_rng(7).choice(len(found), 2000, replace=False)
     rows = np.concatenate(list(blocks(name)))
@@ -59,7 +59,21 @@ def missed_neighbours(name: str, count: int, result: Path) -> float:
         search = NearestNeighbors(n_neighbors=count + 1, algorithm="brute").fit(rows)
         np.save(cached, search.kneighbors(rows[chosen])[0][:, -1])
     distances = np.array([np.linalg.norm(rows[found[row]] - rows[row], axis=1) for row in chosen])
-    return float(np.mean(distances > np.load(cached)[:, None] * (1 + 1e-6)))
+    return float(np.mean(distances <= np.load(cached)[:, None] * (1 + 1e-6)))
+
+
+def kept_neighbours(name: str, embedding: np.ndarray) -> float:
+    """The share of a row's 10 nearest that are among its 10 nearest in the map, for 5,000 rows."""
+    chosen = np.random.default_rng(7).permutation(len(embedding))[:5000]
+
+    def nearest(rows: np.ndarray) -> np.ndarray:
+        found = NearestNeighbors(n_neighbors=11).fit(rows).kneighbors(rows[chosen])[1]
+        return np.array([near[near != row][:10] for near, row in zip(found, chosen, strict=True)])
+
+    cached = DATA / f"{name}-nearest.npy"
+    if not cached.exists():
+        np.save(cached, nearest(np.concatenate(list(blocks(name)))))
+    return float((np.load(cached)[:, :, None] == nearest(embedding)[:, None]).any(axis=2).mean())
 
 
 MEASURES = {
@@ -68,10 +82,12 @@ MEASURES = {
 }
 
 
-def worst_error(method: str, name: str, count: int, result: Path) -> float:
-    """The largest relative error among the components' variances, or the neighbours missed."""
+def quality_of(method: str, name: str, count: int, result: Path) -> float:
+    """The worst error of a variance; or the recall; or the neighbours that a map keeps."""
     if method == "knn":
-        return missed_neighbours(name, count, result)
+        return recall(name, count, result)
+    if method == "tsne":
+        return kept_neighbours(name, zarr.open_array(result / "embedding", mode="r")[...])
     member, exact = MEASURES[method]
     cached = DATA / f"{name}-{method}-{count}.npy"
     if not cached.exists():

@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from quality import worst_error
+from quality import quality_of
 from workloads import DATA, workload
 
 HERE = Path(__file__).parent
@@ -36,6 +36,7 @@ ONE, TWO = "--workers 1 --threads 1", "--workers 2 --threads 1"
 LIMITED = "--memory-limit 500MB"
 SKLEARN_WIDE = ("scikit-learn randomized", "scikit-learn arpack")
 NN_DESCENT, BRUTE = "pynndescent euclidean", "scikit-learn euclidean"
+MANIFOLDS, OPEN_TSNE = "manifolds-rs fft_3k", "openTSNE auto"
 CASES = {
     "pca": Case(
         "pca",
@@ -70,6 +71,13 @@ CASES = {
     "knn-scales": Case("knn", "scales", 15, (NN_DESCENT,)),
     "knn-sparse": Case("knn", "sparse-small", 15, (BRUTE,)),
     "knn-limited": Case("knn", "fashion-1m", 15, options=("--workers 2 --memory-limit 1GB",)),
+    "tsne": Case("tsne", "fashion-50", 2, (MANIFOLDS, OPEN_TSNE)),
+    "tsne-1m": Case(
+        "tsne", "fashion-1m-50", 2, (MANIFOLDS,), ("", "--workers 2 --memory-limit 1GB")
+    ),
+    "tsne-digits": Case("tsne", "digits", 2, (OPEN_TSNE, MANIFOLDS)),
+    "tsne-cell-types": Case("tsne", "cell-types-small", 2, (OPEN_TSNE, MANIFOLDS)),
+    "tsne-topics": Case("tsne", "topics-small", 2, (OPEN_TSNE, MANIFOLDS), ("", "--pca 0")),
     "workers": Case("pca", "fashion-1m", 50, options=(TWO, ONE)),
     "ten-times": Case("pca", "fashion-10m", 50, options=(LIMITED,), is_checked=False),
 }
@@ -142,11 +150,11 @@ def run_case(name: str, case: Case, peer_python: str, repeats: int) -> None:
                 continue
             measure(contender)
             if repeat == 0 and case.is_checked and OUTPUT.exists():
-                contender.error = apart(worst_error, case.method, case.workload, case.count, OUTPUT)
+                contender.error = apart(quality_of, case.method, case.workload, case.count, OUTPUT)
     ours = statistics.median(entrants[0].seconds)
     for contender in entrants:
         seconds = statistics.median(contender.seconds)
-        error = "" if contender.error is None else f"{contender.error:.1e}"
+        error = "" if contender.error is None else f"{contender.error:.4g}"
         print(
             f"| {name} | `{contender.name}` | {seconds:.1f} | {seconds / ours:.2f} "
             f"| {contender.memory / 1e9:.2f} | {error} |",
@@ -162,7 +170,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
-    print("| Case | Contender | Seconds | Relative | Peak GB | Error |\n|---|---|--:|--:|--:|--:|")
+    print(
+        "| Case | Contender | Seconds | Relative | Peak GB | Quality |\n|---|---|--:|--:|--:|--:|"
+    )
     for name in arguments.cases or CASES:
         run_case(name, CASES[name], arguments.peer_python, arguments.repeats)
     shutil.rmtree(OUTPUT, ignore_errors=True)

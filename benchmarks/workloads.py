@@ -117,15 +117,27 @@ def write_scales(group: zarr.Group, rows: int, columns: int) -> None:
     group.create_array("X", data=values.astype("f4"), chunks=(CHUNK_ROWS, columns))
 
 
+def write_s_curve(group: zarr.Group, rows: int) -> None:
+    from sklearn.datasets import make_s_curve
+
+    group.create_array("X", data=make_s_curve(rows, random_state=0)[0], chunks=(100_000, 3))
+
+
+def write_head(group: zarr.Group, name: str, rows: int) -> None:
+    values = zarr.open_array(workload(name) / "X", mode="r")[:rows]
+    group.create_array("X", data=values, chunks=(CHUNK_ROWS, values.shape[1]))
+
+
 def write_uniform(group: zarr.Group, rows: int, columns: int) -> None:
     values = np.random.default_rng(4).random((rows, columns), dtype="f4")
     group.create_array("X", data=values, chunks=(CHUNK_ROWS, columns))
 
 
-def write_iris(group: zarr.Group) -> None:
-    from sklearn.datasets import load_iris
+def write_shipped(group: zarr.Group, name: str) -> None:
+    """One of the small data sets in scikit-learn."""
+    from sklearn import datasets
 
-    rows, labels = load_iris(return_X_y=True)
+    rows, labels = getattr(datasets, f"load_{name}")(return_X_y=True)
     group.create_array("X", data=rows)
     group.create_array("labels", data=labels)
 
@@ -162,18 +174,24 @@ def write_counts(group: zarr.Group, rows: int, columns: int, filled: float) -> N
 
 
 WORKLOADS: dict[str, Callable[[zarr.Group], None]] = {
-    "iris": write_iris,
+    "iris": lambda group: write_shipped(group, "iris"),
+    "digits": lambda group: write_shipped(group, "digits"),
     "fashion": lambda group: write_fashion(group, 1),
     "fashion-1m": lambda group: write_fashion(group, 15),
     "fashion-10m": lambda group: write_repeated(group, "fashion-1m", 10),
     "fashion-50": lambda group: write_projection(group, "fashion", 50),
     "fashion-1m-50": lambda group: write_projection(group, "fashion-1m", 50),
+    "fashion-20k-50": lambda group: write_head(group, "fashion-50", 20_000),
+    "s-curve": lambda group: write_s_curve(group, 200_000),
+    "s-curve-1m": lambda group: write_s_curve(group, 1_000_000),
     "uniform": lambda group: write_uniform(group, 50_000, 128),
     "clustered": lambda group: write_points(group, 500_000, 32, 200, 12),
     "embeddings": lambda group: write_points(group, 100_000, 768, 100, 40),
     "small-clusters": lambda group: write_points(group, 150_000, 768, 1000, 16),
     "topics": lambda group: write_topics(group, 200_000, 768),
     "cell-types": lambda group: write_cell_types(group, 200_000, 50),
+    "cell-types-small": lambda group: write_cell_types(group, 20_000, 50),
+    "topics-small": lambda group: write_topics(group, 20_000, 384),
     "scales": lambda group: write_scales(group, 1_000_000, 10),
     "sparse-small": lambda group: write_counts(group, 30_000, 2_000, 0.05),
     "sparse": lambda group: write_counts(group, 1_000_000, 2_000, 0.05),

@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypeVar
 
 from dimred_dask.errors import InputError
+
+MOST_NEIGHBORS = 1000
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,14 @@ def _whole(least: int, most: float = math.inf) -> Kind:
         "N",
         f"a whole number, {least} or more" if most == math.inf else f"from {least} to {most:,}",
         lambda value: _require(least <= int(str(value)) <= most, int(value)),
+    )
+
+
+def _number(least: float, most: float) -> Kind:
+    return Kind(
+        "F",
+        f"a number, {least:g} or more" if most == math.inf else f"from {least:g} to {most:g}",
+        lambda value: _require(least <= float(value) <= most, float(value)),
     )
 
 
@@ -86,6 +96,15 @@ class Settings:
                 raise InputError(f"Give {option_name(name)} or {option_name(other)}, not both.")
 
 
+Chosen = TypeVar("Chosen", bound=Settings)
+
+
+def settings_from(group: type[Chosen], values: dict[str, Any]) -> Chosen:
+    """From those of `values` that belong to the group and are given."""
+    given = {part.name: values.get(part.name) for part in fields(group)}
+    return group(**{name: value for name, value in given.items() if value is not None})
+
+
 @dataclass(frozen=True)
 class PCASettings(Settings):
     components: int | None = setting(None, _whole(1), "Components to keep. Default: all.", "-k")
@@ -112,20 +131,69 @@ class LDASettings(Settings):
     )
 
 
+def _metric() -> Any:
+    return setting("euclidean", _choice("euclidean", "cosine"), "The distance.")
+
+
+def _no_reference() -> Any:
+    return setting(False, FLAG, "Leave out the copy of the rows that transform needs.")
+
+
+def _graph() -> Any:
+    return setting(None, _text("RESULT"), "Take the neighbours from this OUT of knn.")
+
+
 @dataclass(frozen=True)
 class KNNSettings(Settings):
-    neighbors: int = setting(15, _whole(1, 1000), "Neighbours of each row.")
-    metric: str = setting("euclidean", _choice("euclidean", "cosine"), "The distance.")
+    neighbors: int = setting(15, _whole(1, MOST_NEIGHBORS), "Neighbours of each row.")
+    metric: str = _metric()
     exact: bool = setting(False, FLAG, "Find the true neighbours of every row.")
     recall: float = setting(0.99, SHARE, "The share of true neighbours that must be found.")
-    no_reference: bool = setting(
-        False, FLAG, "Leave out the copy of the rows that transform needs."
-    )
+    no_reference: bool = _no_reference()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.exact and self.recall not in (1, KNNSettings.recall):
             raise InputError("Give --exact or --recall, not both.")
+
+
+@dataclass(frozen=True)
+class TSNESettings(Settings):
+    components: int = setting(2, _whole(1, 3), "Dimensions of the map.", "-k")
+    perplexity: float | None = setting(
+        None,
+        _number(1, math.inf),
+        "About how many neighbours shape a row's place. Default: 30, or a third of the rows.",
+    )
+    metric: str = _metric()
+    graph: str | None = _graph()
+    pca: int | None = setting(
+        None,
+        _whole(0),
+        "First reduce the rows to N principal components, or with 0 do not. "
+        "Default: 50, for sparse input or over 100 columns.",
+    )
+    iterations: int = setting(600, _whole(1, 10**6), "Steps of the layout.")
+    early_exaggeration: float = setting(
+        12, _number(1, 1000), "The factor on attraction in the first third of the steps."
+    )
+    exaggeration: float = setting(
+        1, _number(0.1, 1000), "The factor after that. More gives tighter clusters."
+    )
+    start: str = setting("pca", _choice("pca", "random"), "The first layout.")
+    no_reference: bool = _no_reference()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._refuse_together("graph", "pca")
+
+
+METHOD_SETTINGS: dict[str, type[Settings]] = {
+    "pca": PCASettings,
+    "lda": LDASettings,
+    "knn": KNNSettings,
+    "tsne": TSNESettings,
+}
 
 
 @dataclass(frozen=True)

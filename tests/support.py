@@ -9,20 +9,18 @@ from pathlib import Path
 import numpy as np
 import zarr
 from scipy import sparse
+from sklearn.neighbors import NearestNeighbors
 
 from dimred_dask.runs.catalogue import fit_job, model_job
 from dimred_dask.runs.job import run_job
 from dimred_dask.settings import (
+    METHOD_SETTINGS,
     ClusterSettings,
     InputSettings,
-    KNNSettings,
-    LDASettings,
-    PCASettings,
     RunSettings,
 )
 
 DIMRED = str(Path(sys.executable).with_name("dimred"))
-METHOD_SETTINGS = {"pca": PCASettings, "lda": LDASettings, "knn": KNNSettings}
 
 
 def write_store(path, values, *, zarr_format=3, chunks="auto", shards=None, **beside):
@@ -125,3 +123,19 @@ def assert_same_axes(found, expected, tolerance):
     flips = np.sign(np.sum(found * expected, axis=0))
     size = np.abs(expected).max(axis=0)
     np.testing.assert_allclose(found * flips / size, expected / size, atol=tolerance, rtol=0)
+
+
+def blobs(rows, columns, count, seed=0):
+    """Well parted classes, each stretched along a few directions."""
+    rng, labels = np.random.default_rng(seed), np.arange(rows) % count
+    values = 6 * rng.standard_normal((count, columns))[labels]
+    values += rng.standard_normal((rows, 3)) @ rng.standard_normal((3, columns)) / 2
+    return (values + 0.2 * rng.standard_normal((rows, columns))).astype("f4"), labels
+
+
+def kept(values, embedding):
+    """The share of each row's 10 nearest neighbours that are among its 10 nearest in the map."""
+    before, after = (
+        NearestNeighbors(n_neighbors=10).fit(rows).kneighbors()[1] for rows in (values, embedding)
+    )
+    return (before[:, :, None] == after[:, None]).any(axis=2).mean()

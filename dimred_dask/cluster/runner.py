@@ -3,8 +3,8 @@
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
-from typing import Any, Protocol
+from functools import cache, partial
+from typing import Any, NamedTuple, Protocol
 
 import dask
 import dask.array as da
@@ -15,10 +15,20 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from threadpoolctl import threadpool_limits
 
-Tick = Callable[[], None]
+Tick = Callable[..., None]  # may be given a few words on how the work stands
+COMPILING = "compiling kernels, for up to half a minute; later runs reuse them"
+
+
+class Station(NamedTuple):
+    """What a task gets that has a worker to itself."""
+
+    tick: Tick
+    threads: int
 
 
 class Progress(Protocol):
+    def note(self, message: str) -> None: ...
+
     def stage(self, name: str, total: int) -> AbstractContextManager[Tick]: ...
 
 
@@ -62,6 +72,25 @@ class Runner:
         with self.progress.stage(stage, 1):
             return self._persist(task)
 
+    def call_alone(
+        self, stage: str, steps: int, function: Callable[..., Any], *arguments: Any
+    ) -> Delayed:
+        """Like `call`, for a long task. Its first argument is a `Station`."""
+        with self._stage(stage, steps) as tick:
+            return self._persist(deferred(function, Station(tick, self.threads), *arguments))
+
+    @contextmanager
+    def announcing_compiler(self) -> Iterator[None]:
+        from dimred_dask.cluster import compiling
+
+        name = uuid.uuid4().hex
+        tell = self._relay(cache(lambda *_: self.progress.note(COMPILING)))
+        self._everywhere(compiling.watch, name, tell)
+        try:
+            yield
+        finally:
+            self._everywhere(compiling.unwatch, name)
+
     def fetch(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Like `call`, for a small value that the caller needs."""
         return self._compute(deferred(function, *arguments))
@@ -76,9 +105,17 @@ class Runner:
     def _compute(self, task: Delayed) -> Any:
         return task.compute(scheduler=dask.get)
 
-    def _stage(self, name: str, total: int) -> AbstractContextManager[Tick]:
-        """Gives what a task calls, wherever it runs, to say that its block is done."""
-        return self.progress.stage(name, total)
+    @contextmanager
+    def _stage(self, name: str, total: int) -> Iterator[Tick]:
+        with self.progress.stage(name, total) as tick:
+            yield self._relay(tick)
+
+    def _relay(self, tick: Tick) -> Tick:
+        """What a task calls, wherever it runs, to have `tick` called here."""
+        return tick
+
+    def _everywhere(self, function: Callable[..., None], *arguments: Any) -> None:
+        function(*arguments)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import tempfile
 import time
 import uuid
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from distributed import Client, KilledWorker, LocalCluster, Nanny, Worker, as_co
 
 from dimred_dask.cluster.launcher import worker_launcher
 from dimred_dask.cluster.resources import Capacity
-from dimred_dask.cluster.runner import Progress, Runner, Tick
+from dimred_dask.cluster.runner import Progress, Runner, Station, Tick
 from dimred_dask.errors import DimredError, InputError
 from dimred_dask.settings import ClusterSettings
 
@@ -90,12 +90,19 @@ class ClusterRunner(Runner):
         with _explained():
             return self.client.compute(task).result()
 
-    @contextmanager
-    def _stage(self, name: str, total: int) -> Iterator[Tick]:
+    def call_alone(
+        self, stage: str, steps: int, function: Callable[..., Any], *arguments: Any
+    ) -> Delayed:
+        return super().call_alone(stage, steps, partial(_with_all_threads, function), *arguments)
+
+    def _relay(self, tick: Tick) -> Tick:
         topic = f"dimred-{uuid.uuid4().hex}"
-        with self.progress.stage(name, total) as tick:
-            self.client.subscribe_topic(topic, lambda _: tick())
-            yield partial(_report, topic)
+        self.client.subscribe_topic(topic, lambda event: tick(event[1]))
+        return partial(_report, topic)
+
+    def _everywhere(self, function: Callable[..., None], *arguments: Any) -> None:
+        with suppress(OSError):  # a worker that is gone has nothing to tell
+            self.client.run(function, *arguments, on_error="ignore")
 
 
 @contextmanager
@@ -215,8 +222,12 @@ def _explained() -> Iterator[None]:
         raise DimredError(f"The connection to the cluster was lost: {error}") from error
 
 
-def _report(topic: str) -> None:
-    distributed.get_worker().log_event(topic, None)
+def _report(topic: str, detail: str = "") -> None:
+    distributed.get_worker().log_event(topic, detail)
+
+
+def _with_all_threads(function: Callable[..., Any], station: Station, *arguments: Any) -> Any:
+    return function(station._replace(threads=distributed.get_worker().state.nthreads), *arguments)
 
 
 def _unseen(paths: Sequence[Path]) -> list[str]:

@@ -6,18 +6,16 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from dimred_dask.storage.arrays import Array, open_node
+from dimred_dask.figures.style import COLOURS, read, save_beside
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
 MARKERS = "os^Dv"
 
 
 def draw_plane(source: Path, result: Path) -> Path:
     """Three-dimensional points with their principal axes, beside their embedding."""
-    points, embedding = _read(source / "X"), _read(result / "embedding")
-    mean, axes = _read(result / "model/mean"), _read(result / "model/components")
-    lengths = 2.5 * np.sqrt(_read(result / "model/explained_variance"))
+    points, embedding = read(source / "X"), read(result / "embedding")
+    mean, axes = read(result / "model/mean"), read(result / "model/components")
+    lengths = 2.5 * np.sqrt(read(result / "model/explained_variance"))
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     space: Any = figure.add_subplot(1, 2, 1, projection="3d", computed_zorder=False)
     plane: Any = figure.add_subplot(1, 2, 2)
@@ -34,12 +32,12 @@ def draw_plane(source: Path, result: Path) -> Path:
     space.legend(loc="upper left", frameon=False)
     plane.set(title="The same points on their first two principal axes", aspect="equal")
     _label_axes(plane, result, "variance")
-    return _save(figure, result)
+    return save_beside(figure, result)
 
 
 def draw_classes(result: Path, title: str) -> Path:
     """The first two columns of an embedding, by class."""
-    embedding, labels = _read(result / "embedding"), _read(result / "labels")
+    embedding, labels = read(result / "embedding"), read(result / "labels")
     figure = Figure(figsize=(7, 4.4), layout="constrained")
     plane: Any = figure.add_subplot(title=title)
     for number, name in enumerate(np.unique(labels)):
@@ -53,20 +51,10 @@ def draw_classes(result: Path, title: str) -> Path:
         )
     figure.legend(loc="outside right upper", frameon=False)
     _label_axes(plane, result, "between-class variance")
-    return _save(figure, result)
-
-
-def _read(path: Path) -> Array:
-    return open_node(path)[...]
+    return save_beside(figure, result)
 
 
 def _label_axes(plane: Any, result: Path, of: str) -> None:
-    first, second = _read(result / "model/explained_variance_ratio")[:2]
+    first, second = read(result / "model/explained_variance_ratio")[:2]
     plane.set(xlabel=f"axis 1 ({first:.1%} of the {of})", ylabel=f"axis 2 ({second:.1%})")
     plane.spines[["top", "right"]].set_visible(False)
-
-
-def _save(figure: Figure, result: Path) -> Path:
-    path = result.with_suffix(".png")
-    figure.savefig(path, dpi=130)
-    return path

@@ -1,14 +1,23 @@
 """One module per method. Each defines `METHOD`, and is imported only by the jobs that use it."""
 
 import importlib
+from typing import TYPE_CHECKING
 
 from dimred_dask.errors import InputError
 from dimred_dask.methods.base import Method
 
+if TYPE_CHECKING:
+    from dimred_dask.methods.maps.base import MapMethod
+
 NAMES = ("pca", "lda")
+MAP_NAMES = ("tsne",)
 
 
 def find_method(name: str) -> Method:
     if name not in NAMES:
         raise InputError(f"There is no method {name!r}. The methods are {', '.join(NAMES)}.")
+    return importlib.import_module(f"{__name__}.{name}").METHOD
+
+
+def find_map_method(name: str) -> type["MapMethod"]:
     return importlib.import_module(f"{__name__}.{name}").METHOD

@@ -33,6 +33,15 @@ class Rows:
     missing: str = "error"
     fan_in: int = 4
     fill: Delayed | None = None
+    numbers: int | None = None  # how many, where the codes number only some rows, without gaps
+
+    @property
+    def count(self) -> int:
+        return self.numbers or self.values.shape[0]
+
+    def numbered(self) -> "Rows":
+        """With row numbers as codes, unless the rows have codes already."""
+        return replace(self, codes=row_numbers(self.values)) if self.codes is None else self
 
     def precisions(self) -> tuple[Any, ...]:
         """The types in which to take products, the quicker first."""

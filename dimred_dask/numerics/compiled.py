@@ -10,7 +10,9 @@ _njit: Any = numba.njit
 # Without the GIL, so that a worker keeps answering its scheduler while a kernel runs.
 kernel = _njit(nogil=True, cache=True, fastmath={"contract"})
 # May reorder sums, which lets them use SIMD.
-summing_kernel = _njit(nogil=True, cache=True, fastmath={"contract", "reassoc"}, _nrt=False)
+summing_kernel = _njit(
+    nogil=True, cache=True, fastmath={"contract", "reassoc"}, error_model="numpy", _nrt=False
+)
 # These allocate nothing, so they need none of the reference counts that dominate short calls.
 lean_kernel = _njit(nogil=True, cache=True, fastmath={"contract"}, error_model="numpy", _nrt=False)
 inner_kernel = _njit(
@@ -18,6 +20,37 @@ inner_kernel = _njit(
 )
 intrinsic: Any = numba.extending.intrinsic
 LANES = 8
+
+
+class Code:
+    """Writes the LLVM for one call of an intrinsic. Arguments are named by their position."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        self.context, self.builder = context, builder
+        self.types, self.arguments = signature.args, arguments
+
+    def value(self, position: int, kind: Any = numba.intp) -> Any:
+        return self.context.cast(self.builder, self.arguments[position], self.types[position], kind)
+
+    def address(self, position: int, offset: Any) -> Any:
+        return self.builder.gep(self._array(position).data, [offset])
+
+    def width(self, position: int) -> Any:
+        return self.builder.extract_value(self._array(position).shape, 1)
+
+    def item(self, position: int, offset: Any, kind: Any) -> Any:
+        value = self.builder.load(self.address(position, offset))
+        return self.context.cast(self.builder, value, self.types[position].dtype, kind)
+
+    def spread(self, scalar: Any, lanes: int) -> Any:
+        empty = ir.VectorType(scalar.type, lanes)(None)
+        single = self.builder.insert_element(empty, scalar, cgutils.int32_t(0))
+        zeros = ir.VectorType(cgutils.int32_t, lanes)(None)
+        return self.builder.shuffle_vector(single, single, zeros)
+
+    def _array(self, position: int) -> Any:
+        array = self.context.make_array(self.types[position])
+        return array(self.context, self.builder, self.arguments[position])
 
 
 @intrinsic
@@ -41,37 +74,29 @@ def add_scaled(_: Any, target: Any, row: Any, source: Any, source_row: Any, fact
     """target[row] += factor * source[source_row], for C-ordered matrices of one type whose width
     is a multiple of LANES. On such short rows Numba's own loop spends its time on the ends."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = ir.VectorType(context.get_value_type(target.dtype), LANES)
-        into, steps = _vectors(context, builder, signature, arguments, 0, vector)
-        values, _ = _vectors(context, builder, signature, arguments, 2, vector)
-        scalar = context.cast(builder, arguments[4], factor, target.dtype)
-        single = builder.insert_element(vector(None), scalar, cgutils.int32_t(0))
-        factors = builder.shuffle_vector(
-            single, single, ir.VectorType(cgutils.int32_t, LANES)(None)
+    def generate(*call: Any) -> Any:
+        code = Code(*call)
+        builder, width = code.builder, code.width(0)
+        factors = code.spread(code.value(4, target.dtype), LANES)
+        into, values = (
+            builder.bitcast(
+                code.address(matrix, builder.mul(code.value(matrix + 1), code.width(matrix))),
+                factors.type.as_pointer(),
+            )
+            for matrix in (0, 2)
         )
+        steps = builder.udiv(width, width.type(LANES))
         with cgutils.for_range(builder, steps) as loop:
             place = builder.gep(into, [loop.index])
             part = builder.load(builder.gep(values, [loop.index]), align=4)
             product = builder.fmul(factors, part, flags=["contract"])
             total = builder.fadd(builder.load(place, align=4), product, flags=["contract"])
             builder.store(total, place, align=4)
-        return context.get_dummy_value()
+        return code.context.get_dummy_value()
 
     if target.dtype != source.dtype or target.layout != "C" or source.layout != "C":
         return None
     return numba.void(target, row, source, source_row, factor), generate
-
-
-def _vectors(
-    context: Any, builder: Any, signature: Any, arguments: Any, position: int, vector: Any
-) -> tuple[Any, Any]:
-    """A matrix argument's row, named by the next argument, as a pointer to vectors and a count."""
-    matrix = context.make_array(signature.args[position])(context, builder, arguments[position])
-    row = context.cast(builder, arguments[position + 1], signature.args[position + 1], numba.intp)
-    width = builder.extract_value(matrix.shape, 1)
-    start = builder.gep(matrix.data, [builder.mul(row, width)])
-    return builder.bitcast(start, vector.as_pointer()), builder.udiv(width, width.type(LANES))
 
 
 def _reinterpreting(source: Any, target: Any) -> Any:

@@ -54,12 +54,14 @@ class ApplyJob(BlockwiseJob):
         self.size = max(self.size, self.row_bytes * self.source.table.shape[0])
 
     def plan(self, capacity: Capacity) -> dict[str, Any]:
-        self.chosen_plan = self.needs().plan_mapping(self.row_bytes, self.model.nbytes, capacity)
+        self.chosen_plan = self.feed.needs().plan_mapping(
+            self.row_bytes, self.model.nbytes, capacity
+        )
         return self.chosen_plan.describe()
 
     def execute(self, runner: Runner, staging: Staging) -> dict[str, Any]:
         assert self.chosen_plan.write is not None
-        values = self.values(runner, staging, self.chosen_plan.write)
+        values = self.feed.values(runner, staging, self.chosen_plan.write)
         model = runner.call(_load, self.model_path)
         row_shape = tuple(self.fitted["input"]["row_shape"])
         metrics = self.write_outputs(runner, staging, values, model, self.method, row_shape)

@@ -1,6 +1,5 @@
 """What the jobs that read a Zarr input share: getting its blocks, and writing a model's outputs."""
 
-import uuid
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -12,19 +11,18 @@ from dask.delayed import Delayed
 from dimred_dask.cluster.runner import Runner, map_blocks
 from dimred_dask.methods.base import Model
 from dimred_dask.methods.mapping import Mapping
-from dimred_dask.methods.rows import refuse_missing
 from dimred_dask.numerics.blocks import Array, Block
 from dimred_dask.numerics.products import add
+from dimred_dask.runs.feed import Feed, read_blocks
 from dimred_dask.runs.job import Job
-from dimred_dask.runs.plan import Layout, Needs, row_layout
+from dimred_dask.runs.plan import row_layout
 from dimred_dask.settings import InputSettings
 from dimred_dask.storage import results
 from dimred_dask.storage.arrays import StoredArray
 from dimred_dask.storage.inputs import open_input
 from dimred_dask.storage.labels import as_text
 from dimred_dask.storage.publish import Staging
-from dimred_dask.storage.restage import restage
-from dimred_dask.storage.tables import DenseTable, blocked, gathered, region
+from dimred_dask.storage.tables import DenseTable, region
 
 SECOND_DIMENSIONS = {"embedding": "component", "probabilities": "class"}
 
@@ -37,30 +35,16 @@ class BlockwiseJob(Job):
         self.missing = "skip" if source.marks_skipped_rows else declared
         self.settings = asdict(settings) | {"missing": declared}
         self.input = source.describe()
-        self.fingerprints = {path: held.fingerprint for path, held in source.inventories.items()}
+        self.fingerprints = source.fingerprints
         self.protected = [source.root, source.path]
         self.size = source.table.block_bytes(source.table.shape)
         companions = {"labels": source.labels, "row_ids": source.row_ids}
         self.companions = {name: table for name, table in companions.items() if table}
 
-    def needs(self, *, drops_rows: bool = False) -> Needs:
-        copies = drops_rows or self.missing != "error"
-        table = self.source.table
-        return Needs(table, list(self.companions.values()), copies, table.is_sparse)
-
-    def values(
-        self, runner: Runner, staging: Staging, layout: Layout, keep: bool = False
-    ) -> da.Array:
-        """With `keep`, the input is read now and held in the workers' memory."""
-        if keep and layout.copy_bytes:
-            rows = self._checked(read_blocks(runner, staging, row_layout(layout.table)))
-            held = runner.fold("read", map_blocks(_alone, rows), add)
-            return gathered(held, layout.table, layout.block)
-        values = self._checked(read_blocks(runner, staging, layout))
-        return runner.keep("read", values) if keep else values
-
-    def _checked(self, values: da.Array) -> da.Array:
-        return refuse_missing(values, str(self.source.path)) if self.missing == "error" else values
+    @property
+    def feed(self) -> Feed:
+        source = self.source
+        return Feed(source.table, source.path, self.missing, list(self.companions.values()))
 
     def write_outputs(
         self,
@@ -92,14 +76,6 @@ class BlockwiseJob(Job):
             copy_table(runner, staging, table, name, "row")
 
 
-def read_blocks(runner: Runner, staging: Staging, layout: Layout) -> da.Array:
-    scratch = staging.scratch / uuid.uuid4().hex
-    copies, table = restage(layout.table, layout.block, scratch, layout.by_columns)
-    for copy in copies:
-        runner.drain("copy to scratch", copy)
-    return blocked(table, layout.block)
-
-
 def _chunk_rows(values: da.Array) -> int | None:
     """Each task must own whole chunks. A lone task owns them all, whatever their size."""
     return values.chunks[0][0] if values.numblocks[0] > 1 else None
@@ -122,9 +98,10 @@ def write_blocks(
     path: Path,
     shape: tuple[int, ...],
     dimensions: tuple[str, ...],
-) -> None:
+) -> StoredArray:
     target = results.create_array(path, shape, values.dtype, dimensions, _chunk_rows(values))
     runner.drain(stage, map_blocks(partial(_copy_block, target), values))
+    return target
 
 
 def _copy_block(target: StoredArray, block: Array, block_info: dict[Any, Any]) -> None:
@@ -142,7 +119,3 @@ def _write_block(
     for name, values in outputs.items():
         results.write_rows(targets[name], region(block_info, 0)[0].start, values)
     return int(outputs["skipped"].sum()) if "skipped" in outputs else 0
-
-
-def _alone(block: Block) -> tuple[Block]:
-    return (block,)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from dimred_dask.errors import InputError
+from dimred_dask.methods import MAP_NAMES
 from dimred_dask.runs.apply import ApplyJob
 from dimred_dask.runs.fit import FitJob
 from dimred_dask.runs.job import Job
@@ -19,16 +20,25 @@ def fit_job(
         from dimred_dask.runs.knn import KNNJob
 
         return KNNJob(location, settings, reading, seed)
+    if method in MAP_NAMES:
+        from dimred_dask.runs.maps import MapJob
+
+        return MapJob(method, location, settings, reading, seed)
     return FitJob(method, location, settings, reading, seed)
 
 
 def model_job(action: str, model: str | Path, location: str | Path, reading: InputSettings) -> Job:
     path = local_path(model)
     record = results.read_record(path)
-    if record is None or record["method"] != "knn":
+    if record is None or (method := record["method"]) not in ("knn", *MAP_NAMES):
         return ApplyJob(action, path, location, reading)
     if action != "transform":
-        raise InputError(f"{path} holds a knn graph, which cannot {action}. It can transform.")
-    from dimred_dask.runs.knn import KNNTransformJob
+        held = "knn graph" if method == "knn" else f"{method} map"
+        raise InputError(f"{path} holds a {held}, which cannot {action}. It can transform.")
+    if method == "knn":
+        from dimred_dask.runs.knn import KNNTransformJob
 
-    return KNNTransformJob(path, record, location, reading)
+        return KNNTransformJob(path, record, location, reading)
+    from dimred_dask.runs.map_models import PlacingJob
+
+    return PlacingJob(path, record, location, reading)

@@ -1,5 +1,6 @@
 """Small examples that need no network: each writes an input, runs a job and draws the result."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,14 +8,31 @@ from typing import Any
 import numpy as np
 import zarr
 
+from dimred_dask.cluster.runner import COMPILING
 from dimred_dask.errors import InputError
-from dimred_dask.figures import linear
-from dimred_dask.runs.fit import FitJob
+from dimred_dask.figures import linear, maps
+from dimred_dask.runs.catalogue import fit_job
 from dimred_dask.runs.job import run_job
-from dimred_dask.settings import LDASettings, PCASettings, RunSettings, Settings
+from dimred_dask.runs.progress import Progress
+from dimred_dask.settings import (
+    InputSettings,
+    LDASettings,
+    PCASettings,
+    RunSettings,
+    Settings,
+    TSNESettings,
+)
 from dimred_dask.storage.arrays import Array, local_path
 
 MARKER = ".dimred-demo"
+
+
+class _Notes(Progress):
+    """The examples are too short for progress, but their first run has kernels to compile."""
+
+    def note(self, message: str) -> None:
+        if message == COMPILING:
+            print(message, file=sys.stderr, flush=True)
 
 
 def run_demo(location: str | Path) -> Iterator[tuple[dict[str, Any], Path]]:
@@ -30,6 +48,8 @@ def run_demo(location: str | Path) -> Iterator[tuple[dict[str, Any], Path]]:
     yield outcome, linear.draw_plane(folder / "points.zarr", Path(outcome["output"]))
     outcome = _fit(folder, "iris", _iris(), "lda", LDASettings())
     yield outcome, linear.draw_classes(Path(outcome["output"]), "LDA of Iris")
+    outcome = _fit(folder, "digits", _digits(), "tsne", TSNESettings())
+    yield outcome, maps.draw_map(Path(outcome["output"]), "t-SNE of 1,797 handwritten digits")
 
 
 def _fit(
@@ -40,7 +60,8 @@ def _fit(
     for member, values in arrays.items():
         group.create_array(member, data=values, overwrite=True)
     output = folder / f"{name}-{method}.zarr"
-    return run_job(FitJob(method, source, settings), output, RunSettings(overwrite=True))
+    job = fit_job(method, source, settings, InputSettings(), 0)
+    return run_job(job, output, RunSettings(overwrite=True), progress=_Notes())
 
 
 def _points() -> dict[str, Array]:
@@ -60,3 +81,11 @@ def _iris() -> dict[str, Array]:
         "labels": iris.target_names[iris.target].astype(text),
         "feature_names": np.array(iris.feature_names, text),
     }
+
+
+def _digits() -> dict[str, Array]:
+    """E. Alpaydin and C. Kaynak's 8 x 8 digits, as shipped in scikit-learn."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    return {"X": digits.images.astype(np.uint8), "labels": digits.target}

@@ -15,7 +15,8 @@ from dimred_dask.methods.base import Problem
 from dimred_dask.methods.mapping import EMBEDDED
 from dimred_dask.methods.rows import Rows
 from dimred_dask.numerics.blocks import float_type
-from dimred_dask.runs.blockwise import BlockwiseJob, read_blocks
+from dimred_dask.runs.blockwise import BlockwiseJob
+from dimred_dask.runs.feed import read_blocks
 from dimred_dask.runs.models import save_model
 from dimred_dask.runs.plan import Layout
 from dimred_dask.settings import InputSettings, Settings
@@ -49,13 +50,13 @@ class FitJob(BlockwiseJob):
         self.problem = Problem(*table.shape, table.values, *classes)
         routes = self.definition.routes(self.problem, self.chosen)
         has_unlabelled = self.definition.needs_labels and self.problem.labelled < table.shape[0]
-        self.chosen_plan = self.needs(drops_rows=has_unlabelled).plan_fit(routes, capacity)
+        self.chosen_plan = self.feed.needs(drops_rows=has_unlabelled).plan_fit(routes, capacity)
         return self.chosen_plan.describe()
 
     def execute(self, runner: Runner, staging: Staging) -> dict[str, Any]:
         plan, codes = self.chosen_plan, None
         assert plan.fit is not None and plan.route is not None
-        values = self.values(runner, staging, plan.fit, plan.keep)
+        values = self.feed.values(runner, staging, plan.fit, plan.keep)
         if self.problem.classes is not None:
             assert self.source.labels is not None
             layout = Layout(self.source.labels, (plan.fit.block[0], 1))
@@ -72,7 +73,7 @@ class FitJob(BlockwiseJob):
             values = da.from_delayed(embedding, shape, dtype)
         elif plan.write != plan.fit:
             assert plan.write is not None
-            values = self.values(runner, staging, plan.write)
+            values = self.feed.values(runner, staging, plan.write)
         action = "transform" if embedding is None else EMBEDDED
         metrics = self.write_outputs(runner, staging, values, model, action)
         digest, fitted = runner.fetch(save_model, model, self.source.feature_names, staging.result)

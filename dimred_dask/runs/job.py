@@ -44,13 +44,13 @@ class Job(ABC):
 
     @abstractmethod
     def execute(self, runner: Runner, staging: Staging) -> dict[str, Any]:
-        """Write the arrays. Returns entries for the record, `metrics` among them."""
+        """Write the arrays. Returns entries for the record: `metrics`, and changes of `plan`."""
 
     @property
     def identity(self) -> dict[str, str]:
         return {
             "command": _digest([self.method, self.settings]),
-            "input": _digest([[str(path), mark] for path, mark in self.fingerprints.items()]),
+            "input": input_digest(self.fingerprints),
         }
 
 
@@ -87,7 +87,8 @@ def run_job(
                 return outcome(UP_TO_DATE, earlier)
             staging.refuse_collisions(job.members)
             with site.runner([*job.fingerprints, staging.result]) as runner:
-                record |= job.execute(runner, staging)
+                entries = job.execute(runner, staging)
+                record |= entries | {"plan": plan | entries.get("plan", {})}
                 record["peak_worker_memory"] = runner.peak_memory()
             _require_unchanged(job)
             record |= {
@@ -169,6 +170,10 @@ def _require_unchanged(job: Job) -> None:
     for path, before in job.fingerprints.items():
         if not path.exists() or fingerprint(path) != before:
             raise DimredError(f"{path} changed during the run, so nothing was published.")
+
+
+def input_digest(fingerprints: dict[Path, str]) -> str:
+    return _digest([[str(path), mark] for path, mark in fingerprints.items()])
 
 
 def _digest(value: Any) -> str:

@@ -12,6 +12,7 @@ from dimred_dask.storage.inputs import Input, require_store
 
 FOLDER = "model"
 FEATURE_NAMES = "feature_names"
+REFERENCE = "reference"  # the fitted rows: read in blocks, and no part of the digest
 
 
 class StoredModel(NamedTuple):
@@ -24,13 +25,31 @@ def save_model(
     model: Model, feature_names: Array | None, result: Path
 ) -> tuple[str, dict[str, Any]]:
     """Returns the model's digest and its metrics."""
-    parts, dimensions = model.parts(), model.dimensions()
+    return save_parts(model.parts(), model.dimensions(), feature_names, result), model.metrics()
+
+
+def save_parts(
+    parts: dict[str, Any],
+    dimensions: dict[str, tuple[str, ...]],
+    feature_names: Array | None,
+    result: Path,
+) -> str:
     if feature_names is not None:
         parts[FEATURE_NAMES], dimensions[FEATURE_NAMES] = feature_names, ("feature",)
-    return results.write_model(result / FOLDER, parts, dimensions), model.metrics()
+    return results.write_model(result / FOLDER, parts, dimensions)
 
 
 def load_model(result: Path) -> StoredModel:
+    parts, feature_names, record = load_parts(result)
+    return StoredModel(find_method(record["method"]).model(**parts), feature_names, record)
+
+
+def read_feature_names(result: Path) -> Array | None:
+    return results.read_model(result / FOLDER, REFERENCE).get(FEATURE_NAMES)
+
+
+def load_parts(result: Path) -> tuple[dict[str, Any], Array | None, dict[str, Any]]:
+    """The model's parts, its feature names, and the result's record."""
     require_store(result)
     record = results.read_record(result)
     if record is None or FOLDER not in record["members"]:
@@ -38,11 +57,10 @@ def load_model(result: Path) -> StoredModel:
         raise InputError(
             f"{result} holds no model: {found}. MODEL is the output of a fit, such as pca."
         )
-    parts = results.read_model(result / FOLDER) if (result / FOLDER).is_dir() else {}
+    parts = results.read_model(result / FOLDER, REFERENCE) if (result / FOLDER).is_dir() else {}
     if results.model_digest(parts) != record["model"]:
         raise InputError(f"The model in {result} is damaged or was edited: its digest differs.")
-    feature_names = parts.pop(FEATURE_NAMES, None)
-    return StoredModel(find_method(record["method"]).model(**parts), feature_names, record)
+    return parts, parts.pop(FEATURE_NAMES, None), record
 
 
 def require_same_columns(

@@ -4,7 +4,7 @@ The first choice follows from the data alone. The cluster matters only when that
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,7 +97,7 @@ class Needs:
     copies_blocks: bool  # tasks copy their block, to fill or drop rows
     uses_numba: bool
 
-    def plan_fit(self, routes: Sequence[Route], capacity: Capacity) -> Plan:
+    def plan_fit(self, routes: Iterable[Route], capacity: Capacity) -> Plan:
         return _first_that_fits(
             (plan for route in routes for plan in self._fit_plans(route, capacity)), capacity
         )
@@ -182,6 +182,11 @@ def layouts(
 
 def row_layout(table: Table) -> Layout:
     return next(layouts(table))
+
+
+def room_to_solve(capacity: Capacity) -> int:
+    """What one large task may take, on a worker that has run kernels and holds no blocks."""
+    return int(USABLE_SHARE * capacity.memory) - IDLE_BYTES - NUMBA_BYTES
 
 
 def _fits(memory: int, capacity: Capacity) -> bool:

@@ -19,17 +19,17 @@ class Progress:
         pass
 
     @contextmanager
-    def stage(self, name: str, total: int) -> Iterator[Callable[[], None]]:
+    def stage(self, name: str, total: int) -> Iterator[Callable[..., None]]:
         """Gives a function to call, from any thread, as each of `total` steps ends."""
         start, lock, done, is_open = time.perf_counter(), threading.Lock(), 0, True
         with self._display(name, total) as show:
 
-            def tick() -> None:
+            def tick(detail: str = "") -> None:
                 nonlocal done
                 with lock:
                     done = min(done + 1, total)  # a task can run twice
                     if is_open:
-                        show(done)
+                        show(done, detail)
 
             try:
                 yield tick
@@ -41,8 +41,8 @@ class Progress:
         self.note(f"{name}: done in {seconds:.1f} s")
 
     @contextmanager
-    def _display(self, name: str, total: int) -> Iterator[Callable[[int], None]]:
-        yield lambda done: None
+    def _display(self, name: str, total: int) -> Iterator[Callable[[int, str], None]]:
+        yield lambda done, detail: None
 
 
 class LogProgress(Progress):
@@ -50,14 +50,14 @@ class LogProgress(Progress):
         print(time.strftime("%Y-%m-%d %H:%M:%S"), message, file=sys.stderr, flush=True)
 
     @contextmanager
-    def _display(self, name: str, total: int) -> Iterator[Callable[[int], None]]:
+    def _display(self, name: str, total: int) -> Iterator[Callable[[int, str], None]]:
         last = time.monotonic()
 
-        def show(done: int) -> None:
+        def show(done: int, detail: str) -> None:
             nonlocal last
-            if time.monotonic() - last >= LOG_SECONDS:
+            if detail or time.monotonic() - last >= LOG_SECONDS:
                 last = time.monotonic()
-                self.note(f"{name}: {done:,} of {total:,} blocks")
+                self.note(f"{name}: " + (detail or f"{done:,} of {total:,} blocks"))
 
         yield show
 
@@ -73,7 +73,7 @@ class TerminalProgress(Progress):
         self.console.print(message, style="dim", soft_wrap=True)
 
     @contextmanager
-    def _display(self, name: str, total: int) -> Iterator[Callable[[int], None]]:
+    def _display(self, name: str, total: int) -> Iterator[Callable[[int, str], None]]:
         from rich import progress
 
         columns = [progress.TextColumn("{task.description}"), progress.BarColumn()]
@@ -85,7 +85,9 @@ class TerminalProgress(Progress):
             *columns, console=self.console, transient=True, refresh_per_second=5
         ) as bars:
             bar = bars.add_task(name, total=total if total > 1 else None)
-            yield lambda done: bars.update(bar, completed=done)
+            yield lambda done, detail: bars.update(
+                bar, completed=done, description=f"{name}: {detail}" if detail else name
+            )
 
 
 def choose_progress(*, quiet: bool) -> Progress:

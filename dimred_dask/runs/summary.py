@@ -57,8 +57,13 @@ def _plan(plan: dict[str, Any]) -> dict[str, str]:
     blocks += ", from a scratch copy in other chunks" * plan.get("scratch_copy", False)
     blocks += ", kept in memory between passes" * plan.get("blocks_kept_in_memory", False)
     shape = f"{count_text(plan['workers'], 'worker')} with {count_text(plan['threads'], 'thread')}"
+    route = plan["route"]
+    if route == "sample":
+        route = f"lay out a sample of {plan['laid_out_rows']:,} rows and place the others"
+    if plan.get("reduced_columns"):
+        route += f", after PCA to {plan['reduced_columns']} columns"
     return {
-        "route": plan["route"],
+        "route": route,
         "passes": plan["passes"],
         "blocks": blocks,
         "scratch": size_text(plan["scratch_bytes"]) if "scratch_bytes" in plan else "",
@@ -70,7 +75,9 @@ def _plan(plan: dict[str, Any]) -> dict[str, str]:
 
 def _metrics(outcome: dict[str, Any]) -> str:
     metrics, facts = outcome["metrics"], []
-    if "components" in metrics:
+    if "laid_out_rows" in metrics:
+        facts += _map(metrics)
+    elif "components" in metrics:
         kind = "between-class variance" if "classes" in metrics else "variance"
         share = f"{metrics['explained_variance']:.1%} of the {kind}"
         facts.append(f"{count_text(metrics['components'], 'component')} with {share}")
@@ -90,6 +97,23 @@ def _metrics(outcome: dict[str, Any]) -> str:
     if metrics.get("skipped_rows"):
         facts.append(f"{count_text(metrics['skipped_rows'], 'row')} skipped")
     return ", ".join(facts)
+
+
+def _map(metrics: dict[str, Any]) -> list[str]:
+    facts = [count_text(metrics["components"], "dimension")]
+    if "kl_divergence" in metrics:
+        facts.append(f"KL {metrics['kl_divergence']:.3f}")
+    if "reduced_columns" in metrics:
+        share = f"{metrics['reduced_variance']:.1%} of the variance"
+        facts.append(f"from {metrics['reduced_columns']} principal components with {share}")
+    if metrics["placed_rows"]:
+        sample = f"a sample of {count_text(metrics['laid_out_rows'], 'row')} laid out"
+        facts.append(f"{sample} and {metrics['placed_rows']:,} placed")
+    if metrics["copied_rows"]:
+        facts.append(f"{count_text(metrics['copied_rows'], 'repeated row')}")
+    if metrics.get("used_graph") is False:
+        facts.append("--graph not used")
+    return facts
 
 
 def _arrays(arrays: dict[str, Any]) -> str:

@@ -33,6 +33,10 @@ class Input:
     inventories: dict[Path, Inventory]  # of every array that the job reads
 
     @property
+    def fingerprints(self) -> dict[Path, str]:
+        return {path: held.fingerprint for path, held in self.inventories.items()}
+
+    @property
     def marks_skipped_rows(self) -> bool:
         return self.record is not None and self.record["metrics"].get("skipped_rows", 0) > 0
 

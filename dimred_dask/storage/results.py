@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -102,17 +103,19 @@ def row_dimensions(row_shape: tuple[int, ...]) -> tuple[str, ...]:
 def write_model(path: Path, parts: dict[str, Any], dimensions: dict[str, tuple[str, ...]]) -> str:
     """Arrays become Zarr arrays and the rest attributes. Returns the model's digest."""
     attributes = {name: part for name, part in parts.items() if name not in dimensions}
-    zarr.create_group(path, attributes=attributes, overwrite=True)
+    zarr.open_group(path, mode="a").update_attributes(attributes)
     for name, names in dimensions.items():
+        shutil.rmtree(path / name, ignore_errors=True)  # a task can run twice
         write_array(path / name, parts[name], names)
     return model_digest(parts)
 
 
-def read_model(path: Path) -> dict[str, Any]:
+def read_model(path: Path, without: str) -> dict[str, Any]:
     parts = dict(open_node(path).attrs)
     for name, stored in stored_arrays(path).items():
-        take_inventory(stored, Absence.DAMAGE)
-        parts[name] = stored.read()
+        if name.split("/")[0] != without:
+            take_inventory(stored, Absence.DAMAGE)
+            parts[name] = stored.read()
     return parts
 
 

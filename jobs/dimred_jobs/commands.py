@@ -9,8 +9,14 @@ import click
 
 from dimred_dask.runs.progress import choose_progress
 from dimred_dask.runs.summary import summarise
-from dimred_dask.settings import ClusterSettings, InputSettings, RunSettings, Settings
-from dimred_jobs.options import json_option, options_of, quiet_option, settings_from
+from dimred_dask.settings import (
+    ClusterSettings,
+    InputSettings,
+    RunSettings,
+    Settings,
+    settings_from,
+)
+from dimred_jobs.options import json_option, options_of, quiet_option
 
 if TYPE_CHECKING:
     from dimred_dask.runs.job import Job
@@ -18,8 +24,10 @@ if TYPE_CHECKING:
 JOB_SETTINGS = (InputSettings, ClusterSettings, RunSettings)
 
 
-def fit_command(method: str, group: type[Settings], help: str, module: str = "") -> click.Command:
-    """`module` is what local workers should load ahead, if not the method's own."""
+def fit_command(
+    method: str, group: type[Settings], help: str, module: str = "dimred_dask.runs.fit"
+) -> click.Command:
+    """`module` holds the job. Local workers load it ahead."""
 
     @click.command(method, help=help)
     @click.argument("source", metavar="IN")
@@ -40,7 +48,7 @@ def fit_command(method: str, group: type[Settings], help: str, module: str = "")
             make_job,
             output,
             options,
-            ["dimred_dask.runs.fit", module or f"dimred_dask.methods.{method}"],
+            [module, f"dimred_dask.methods.{method}"],
         )
 
     return command

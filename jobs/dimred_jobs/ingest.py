@@ -2,9 +2,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dimred_dask.settings import IngestSettings, RunSettings
+from dimred_dask.settings import IngestSettings, RunSettings, settings_from
 from dimred_jobs.commands import run
-from dimred_jobs.options import json_option, options_of, quiet_option, settings_from
+from dimred_jobs.options import json_option, options_of, quiet_option
 
 if TYPE_CHECKING:
     from dimred_dask.runs.job import Job

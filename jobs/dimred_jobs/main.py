@@ -10,9 +10,21 @@ import click
 
 import dimred_dask
 from dimred_dask.errors import DimredError
-from dimred_jobs import demo, info, ingest, knn, lda, pca, predict, reconstruct, score, transform
+from dimred_jobs import (
+    demo,
+    info,
+    ingest,
+    knn,
+    lda,
+    pca,
+    predict,
+    reconstruct,
+    score,
+    transform,
+    tsne,
+)
 
-COMMANDS = (ingest, pca, lda, knn, transform, reconstruct, predict, score, info, demo)
+COMMANDS = (ingest, pca, lda, knn, tsne, transform, reconstruct, predict, score, info, demo)
 
 
 class _Group(click.Group):

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import fields
-from typing import Any, TypeVar
 
 import click
 
 from dimred_dask.settings import FLAG, Settings, option_name
 
-Chosen = TypeVar("Chosen", bound=Settings)
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -29,8 +27,3 @@ def options_of(*groups: type[Settings], without: Collection[str] = ()) -> Decora
         return command
 
     return decorate
-
-
-def settings_from(group: type[Chosen], options: dict[str, Any]) -> Chosen:
-    given = {part.name: options.get(part.name) for part in fields(group)}
-    return group(**{name: value for name, value in given.items() if value is not None})

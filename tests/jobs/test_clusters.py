@@ -123,6 +123,19 @@ def test_one_graph_on_any_workers_and_within_the_projection(tmp_path, source):
     assert "copy of the input's rows" in dimred("info", tmp_path / "two").stdout
 
 
+def test_one_map_on_any_workers_and_within_the_projection(tmp_path, source):
+    write_store(source, correlated(12_000, 120, dtype="f4"), chunks=(2000, 120))
+    log = dimred("tsne", source, tmp_path / "one", "--workers", 1, "--threads", 3).stderr
+    assert "lay out: iteration 300 of 600, KL" in log
+    within_limit("tsne", source, tmp_path / "two", "--workers", 2, "--threads", 1, limit="1GB")
+    assert arrays(tmp_path / "one") == arrays(tmp_path / "two")
+    assert "from 50 principal components" in dimred("info", tmp_path / "two").stdout
+    within_limit("transform", tmp_path / "two", source, tmp_path / "again", limit="1GB")
+    np.testing.assert_array_equal(
+        *(read(tmp_path / name, "embedding") for name in ("two", "again"))
+    )
+
+
 def test_wide_within_a_gigabyte(source, out):
     values = correlated(40, 70_000)
     within_limit("pca", write_store(source, values), out, limit="1GB")

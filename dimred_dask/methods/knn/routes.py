@@ -23,6 +23,7 @@ MOST_AXES = max(PROJECTED_AXES)
 
 @dataclass(frozen=True, kw_only=True)
 class SearchRoute(Route):
+    rows: int  # that are searched among
     region_rows: int
     region_bytes: int
     sample_rows: int
@@ -39,6 +40,11 @@ def check_neighbors(count: int, rows: int, is_self: bool) -> None:
         )
 
 
+def searches_exactly(settings: KNNSettings, rows: int, asking: int) -> bool:
+    is_small = asking <= PROBES or rows * asking <= ALWAYS_EXACT_PAIRS
+    return settings.exact or settings.recall == 1 or is_small
+
+
 def offer_routes(
     stored: Problem, settings: KNNSettings, item_bytes: int, queries: int | None = None
 ) -> list[SearchRoute]:
@@ -47,8 +53,7 @@ def offer_routes(
     check_neighbors(count, rows, queries is None)
     if max(rows, asking) > MOST_ROWS:
         raise InputError(f"A neighbour graph can have at most {MOST_ROWS:,} rows.")
-    is_exact = settings.exact or settings.recall == 1
-    is_exact |= asking <= PROBES or rows * asking <= ALWAYS_EXACT_PAIRS
+    is_exact = searches_exactly(settings, rows, asking)
     may_follow_leads = not is_exact and queries is None
     row_bytes = _row_bytes(stored, item_bytes)
     size = min(max(-(-rows // REGIONS), LEAST_REGION_ROWS), MOST_REGION_ROWS)
@@ -83,6 +88,7 @@ def offer_routes(
                 resident_bytes=sample_rows * row_bytes,
                 later_task_bytes=max(building, searching) + PROBES * count * probe_bytes,
                 advice="ask for fewer --neighbors" if 8 * count > row_bytes else "",
+                rows=rows,
                 region_rows=region_rows,
                 region_bytes=region_bytes,
                 sample_rows=sample_rows,
@@ -96,6 +102,6 @@ def _row_bytes(stored: Problem, item_bytes: int) -> int:
     """Of one row on scratch. Narrow rows are dense; wide ones may also carry a projection."""
     if stored.columns <= MOST_RAW_AXES:
         return stored.columns * item_bytes + 16
-    is_sparse = stored.values != stored.rows * stored.columns
+    is_sparse = stored.values < stored.rows * stored.columns
     original = stored.values * (item_bytes + 4 * is_sparse) // stored.rows
     return original + 4 * min(MOST_AXES, stored.columns) + 16

@@ -1,6 +1,7 @@
-"""A seeded sample of rows with their numbers, gathered on one worker."""
+"""Seeded samples of rows that do not depend on the blocks."""
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from dask.delayed import Delayed
@@ -9,22 +10,38 @@ from dimred_dask.methods.rows import Rows
 from dimred_dask.numerics.blocks import Array, Block, float_type, stacked
 
 
+class Draw(NamedTuple):
+    """One row at a random place in each of `size` equal runs."""
+
+    total: int
+    size: int
+    seed: int
+
+    def runs(self, rows: Array) -> Array:
+        """The run of each row that is drawn, and -1 for the others."""
+        if self.size >= self.total:
+            return rows
+        total, count, one = np.uint64(self.total), np.uint64(self.size), np.uint64(1)
+        runs = ((rows.astype(np.uint64) + one) * count - one) // total
+        starts, stops = runs * total // count, (runs + one) * total // count
+        # A hash of the run gives each block its random numbers without making all the others.
+        mixed = runs + np.random.SeedSequence(self.seed).generate_state(1, np.uint64)
+        for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+            mixed *= np.uint64(factor)
+            mixed ^= mixed >> np.uint64(31)
+        return np.where(rows == starts + mixed % (stops - starts), runs.astype(np.int64), -1)
+
+
 def draw_sample(rows: Rows, count: int, seed: int, stage: str) -> Delayed:
-    """The same rows whatever the blocks: one at a random place in each of `count` equal runs."""
-    total = rows.values.shape[0]
-    return rows.reduce(stage, partial(_sample_block, total, min(count, total), seed), _stack)
+    """Of numbered rows: their numbers and their values, on one worker."""
+    return rows.reduce(stage, partial(_sample_block, Draw(rows.count, count, seed)), stack)
 
 
-def _sample_block(
-    total: int, count: int, seed: int, block: Block, rows: Array
-) -> tuple[Array, Block]:
-    edges = np.arange(count + 1) * total // count
-    chosen = np.random.default_rng(seed).integers(edges[:-1], edges[1:])
-    taken = np.isin(rows, chosen[slice(*np.searchsorted(chosen, [rows[0], rows[-1] + 1]))])
+def _sample_block(draw: Draw, block: Block, rows: Array) -> tuple[Array, Block]:
+    taken = draw.runs(rows) >= 0
     taken[0] |= not taken.any()  # or skipped rows could leave the sample empty
     return rows[taken], block[taken].astype(float_type(block.dtype))
 
 
-def _stack(*parts: tuple[Array, Block]) -> tuple[Array, Block]:
-    rows, blocks = zip(*parts, strict=True)
-    return np.concatenate(rows), stacked(blocks)
+def stack(*parts: tuple[Block, ...]) -> tuple[Block, ...]:
+    return tuple(stacked(pieces) for pieces in zip(*parts, strict=True))

@@ -11,10 +11,10 @@ import numpy as np
 from dask.delayed import Delayed
 
 from dimred_dask.cluster.runner import Runner, map_numbers
-from dimred_dask.methods.knn.routes import EXACT_ROUTE, PROBES, SearchRoute, check_neighbors
+from dimred_dask.methods.knn.routes import PROBES, SearchRoute, check_neighbors, searches_exactly
 from dimred_dask.methods.knn.sampling import draw_sample
 from dimred_dask.methods.knn.shelves import Parts, Shelves, Tally, plan_parts
-from dimred_dask.methods.rows import Rows, row_numbers
+from dimred_dask.methods.rows import Rows
 from dimred_dask.numerics.blocks import Array, Block, float_type
 from dimred_dask.numerics.neighbors import keys, recall
 from dimred_dask.numerics.neighbors.cells import Cells, Points, Search, make_cells
@@ -88,9 +88,9 @@ def shelve(
     scratch: Path,
 ) -> Shelved:
     """Without `queries`, the stored rows will be searched among themselves."""
-    runner, (rows, columns) = stored.runner, stored.values.shape
+    runner, rows, columns = stored.runner, stored.count, stored.values.shape[1]
     goal = Goal(settings.neighbors, queries is None, columns + 1)
-    stored = replace(stored, codes=row_numbers(stored.values))
+    stored = stored.numbered()
     dtype = np.result_type(*(float_type(each.values.dtype) for each in (stored, queries or stored)))
     sample = drawn = draw_sample(stored, route.sample_rows, seed, "sample")
     regions = -(-rows // route.region_rows)
@@ -99,9 +99,10 @@ def shelve(
     parts = _sort(stored, shelves, setup, route, "sort into regions")
     complete_rows, count = runner.fetch(_count, parts)
     check_neighbors(goal.neighbors, complete_rows, goal.is_self)
-    asking_count, is_exact = count, route.name == EXACT_ROUTE
+    asking_count, asking_rows = count, (queries or stored).count
+    is_exact = searches_exactly(settings, rows, asking_rows)
     if queries is not None:
-        queries = replace(queries, codes=row_numbers(queries.values))
+        queries = queries.numbered()
         asking = Shelves(scratch / "new")
         asking_parts = _sort(queries, asking, setup, route, "sort new rows")
         _, asking_count = runner.fetch(_count, asking_parts)
@@ -122,7 +123,7 @@ def shelve(
         count,
         asking_count,
         rows,
-        (queries or stored).values.shape[0],
+        asking_rows,
         runner.fetch(_bare_space, setup),
         runner.call(itemgetter(0), built),
         probes,

@@ -246,7 +246,7 @@ def _surplus_copies(points: Points, most_copies: int | None) -> Array:
     if most_copies is None:
         return surplus
     values = points.coordinates if points.originals is None else points.originals
-    digests = _digests(values)
+    digests = row_digests(values)
     order = np.argsort(digests, kind="stable")
     later = (
         np.flatnonzero(digests[order[most_copies:]] == digests[order[:-most_copies]]) + most_copies
@@ -255,13 +255,14 @@ def _surplus_copies(points: Points, most_copies: int | None) -> Array:
     return surplus
 
 
-def _digests(block: Block) -> Array:
+def row_digests(block: Block) -> Array:
+    """A 64-bit hash of each row."""
     words = block.dtype.itemsize // 4
     if not sparse.issparse(block):
         offsets = np.arange(block.shape[0] + 1) * block.shape[1] * words
-        return partition.row_digests(block.ravel().view(np.uint32), offsets)
+        return partition.digest_runs(block.ravel().view(np.uint32), offsets)
     offsets = block.indptr.astype(np.int64)
-    columns = partition.row_digests(block.indices.astype(np.uint32), offsets)
-    return columns * np.uint64(3) + partition.row_digests(
+    columns = partition.digest_runs(block.indices.astype(np.uint32), offsets)
+    return columns * np.uint64(3) + partition.digest_runs(
         block.data.view(np.uint32), offsets * words
     )

@@ -11,34 +11,20 @@ import numba
 from llvmlite import ir
 from numba.core import cgutils
 
-from dimred_dask.numerics.compiled import intrinsic
+from dimred_dask.numerics.compiled import Code, intrinsic
 
 WIDTH = 64
 REGISTER_BITS = 2048  # eight AVX2 registers; float64 panels are summed in two halves
 
 
-class _Code:
-    """Writes the LLVM for one intrinsic, whose first argument has the panel's type."""
+class _Code(Code):
+    """For an intrinsic whose first argument has the panel's type."""
 
-    def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        self.context, self.builder = context, builder
-        self.types, self.arguments = signature.args, arguments
-        scalar = signature.args[0].dtype
+    def __init__(self, *call: Any) -> None:
+        super().__init__(*call)
+        scalar = self.types[0].dtype
         self.lanes = REGISTER_BITS // scalar.bitwidth
-        self.vector = ir.VectorType(context.get_value_type(scalar), self.lanes)
-
-    def value(self, position: int, kind: Any = numba.intp) -> Any:
-        return self.context.cast(self.builder, self.arguments[position], self.types[position], kind)
-
-    def address(self, position: int, offset: Any) -> Any:
-        array = self.context.make_array(self.types[position])
-        return self.builder.gep(
-            array(self.context, self.builder, self.arguments[position]).data, [offset]
-        )
-
-    def item(self, position: int, offset: Any, kind: Any) -> Any:
-        value = self.builder.load(self.address(position, offset))
-        return self.context.cast(self.builder, value, self.types[position].dtype, kind)
+        self.vector = ir.VectorType(self.context.get_value_type(scalar), self.lanes)
 
     def lanes_at(self, position: int, row: Any, lane: int) -> Any:
         """A pointer to a vector that starts at array[row, lane], for rows of WIDTH values."""
@@ -47,11 +33,6 @@ class _Code:
 
     def load(self, position: int, row: Any, lane: int) -> Any:
         return self.builder.load(self.lanes_at(position, row, lane), align=4)
-
-    def spread(self, scalar: Any) -> Any:
-        single = self.builder.insert_element(self.vector(None), scalar, cgutils.int32_t(0))
-        zeros = ir.VectorType(cgutils.int32_t, self.lanes)(None)
-        return self.builder.shuffle_vector(single, single, zeros)
 
     def sum_products(self, first: Any, count: Any, factors: Callable[[Any], Any]) -> Any:
         """`first` plus the products of `factors(step)` over `count` steps."""
@@ -100,7 +81,7 @@ def add_squares(
         def sides(lane: int) -> tuple[Any, Any]:
             def gaps(step: Any) -> tuple[Any, Any]:
                 place = builder.add(code.value(7), builder.mul(step, code.value(8)))
-                point = code.spread(code.item(6, place, scalar))
+                point = code.spread(code.item(6, place, scalar), code.lanes)
                 gap = builder.fsub(point, code.load(3, builder.add(code.value(4), step), lane))
                 return gap, gap
 
@@ -110,7 +91,7 @@ def add_squares(
             )
             total = code.sum_products(first, code.value(5), gaps)
             builder.store(total, target, align=4)
-            return total, code.spread(code.value(9, scalar))
+            return total, code.spread(code.value(9, scalar), code.lanes)
 
         return code.mask(sides)
 
@@ -132,7 +113,8 @@ def sparse_products(
             def factors(step: Any, lane: int = lane) -> tuple[Any, Any]:
                 entry = builder.add(code.value(5), step)
                 slot = code.item(2, code.item(4, entry, numba.intp), numba.intp)
-                return code.spread(code.item(3, entry, products.dtype)), code.load(1, slot, lane)
+                value = code.spread(code.item(3, entry, products.dtype), code.lanes)
+                return value, code.load(1, slot, lane)
 
             count = builder.sub(code.value(6), code.value(5))
             total = code.sum_products(code.vector(None), count, factors)

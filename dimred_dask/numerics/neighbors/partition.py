@@ -102,7 +102,7 @@ def split_into_cells(points: Any, rows: Any) -> Any:
             cut = _gap_cut(along[: len(part)]) or _shell_cut(points, part, along)
             cut = cut or _even_cut(along[: len(part)])
         if cut:
-            _select(along, part, cut)
+            select(along, part, cut)
             stops[depth], depth = start + cut, depth + 1
         else:
             starts[count], count = start, count + 1
@@ -139,7 +139,7 @@ def _shell_cut(points: Any, rows: Any, along: Any) -> int:
     for row in few[::3]:
         for place, other in enumerate(few):
             gaps[place] = squared_distance(points[row], points[other])
-        _select(gaps, np.empty(SHELL_PILOTS, np.int64), SHELL_PILOTS // 2)
+        select(gaps, np.empty(SHELL_PILOTS, np.int64), SHELL_PILOTS // 2)
         if gaps[SHELL_PILOTS // 2] < least:
             core, least = row, gaps[SHELL_PILOTS // 2]
             for gap in gaps:
@@ -169,7 +169,7 @@ def _even_cut(along: Any) -> int:
 
 
 @kernel
-def _select(along: Any, rows: Any, cut: int) -> None:
+def select(along: Any, rows: Any, cut: int) -> None:
     """Hoare's selection: the `cut` lowest come first."""
     low, high = 0, len(rows) - 1
     while low < high:
@@ -251,7 +251,7 @@ def fill_panels(points: Any, rows: Any, starts: Any, centres: Any) -> tuple[Any,
 
 
 @kernel
-def row_digests(words: Any, offsets: Any) -> Any:
+def digest_runs(words: Any, offsets: Any) -> Any:
     """A 64-bit hash of each run of 32-bit words."""
     digests = np.empty(len(offsets) - 1, np.uint64)
     for row in range(len(digests)):

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from dimred_dask.errors import InputError
+from dimred_dask.numerics import missing
 from dimred_dask.numerics.blocks import Array, Block, dense
 from dimred_dask.numerics.columns import column_moments
 from dimred_dask.numerics.neighbors.cells import Points
@@ -51,9 +52,9 @@ class Space(NamedTuple):
         coordinates = Centred(block, self.mean, block.dtype).times(self.axes)
         # Rounding follows the larger of the row's and the mean's lengths.
         if sparse.issparse(block):
-            lengths = np.sqrt(_squared_lengths(block)) + np.linalg.norm(self.mean)
+            lengths = np.sqrt(squared_lengths(block)) + np.linalg.norm(self.mean)
         else:
-            lengths = np.sqrt(_squared_lengths(block - self.mean.astype(block.dtype)))
+            lengths = np.sqrt(squared_lengths(block - self.mean.astype(block.dtype)))
         slack = (2 * PROJECTION_ROUNDING * lengths).astype(np.float32)
         return Points(rows, np.ascontiguousarray(coordinates, np.float32), block, slack)
 
@@ -64,25 +65,25 @@ class Space(NamedTuple):
         return np.sqrt(squares, dtype=np.float64) / self.scale
 
 
+def raw_space(sample: Block, is_cosine: bool, rng: np.random.Generator) -> Space:
+    scale = 1.0 if is_cosine else _safe_scale(sample[rng.permutation(sample.shape[0])[:256]])
+    return Space(is_cosine, sparse.issparse(sample), sample.dtype, scale)
+
+
 def choose_space(sample: Block, is_cosine: bool, rng: np.random.Generator) -> Space:
     rows = rng.permutation(sample.shape[0])[: 2 * PILOT_ROWS]
-    space = Space(
-        is_cosine,
-        sparse.issparse(sample),
-        sample.dtype,
-        1.0 if is_cosine else _safe_scale(sample[rows[:256]]),
-    )
+    space = raw_space(sample, is_cosine, rng)
     if sample.shape[1] <= MOST_RAW_AXES:
         return space
     pilot = space.prepare(sample[rows])
     if len(_out_of_range(pilot)):
         return space  # `points` will name the row
     if sparse.issparse(pilot):
-        return space._replace(**_leading_axes(pilot, SPARSE_AXES, rng))
+        return space._replace(**leading_axes(pilot, SPARSE_AXES, rng))
     if len(pilot) < PILOT_ROWS:
         return space
     widths = [width for width in PROJECTED_AXES if 2 * width <= pilot.shape[1]]
-    projected = space._replace(**_leading_axes(pilot[: len(pilot) // 2], widths[-1], rng))
+    projected = space._replace(**leading_axes(pilot[: len(pilot) // 2], widths[-1], rng))
     width = _enough_axes(
         projected._replace(is_cosine=False, scale=1.0), pilot[len(pilot) // 2 :], widths
     )
@@ -91,7 +92,7 @@ def choose_space(sample: Block, is_cosine: bool, rng: np.random.Generator) -> Sp
     return projected._replace(axes=np.ascontiguousarray(projected.axes[:, :width]))
 
 
-def _squared_lengths(block: Block) -> Array:
+def squared_lengths(block: Block) -> Array:
     if sparse.issparse(block):
         return block.astype(np.float64).power(2).sum(axis=1)
     return np.einsum("ij,ij->i", block, block, dtype=np.float64)
@@ -102,35 +103,45 @@ def _out_of_range(block: Block) -> Array:
     with np.errstate(over="ignore"):
         if np.dot(values, values) < MOST_LENGTH**2:
             return np.empty(0, np.int64)
-        return np.flatnonzero(_squared_lengths(block) > MOST_LENGTH**2)
+        return np.flatnonzero(squared_lengths(block) > MOST_LENGTH**2)
+
+
+def unit_rows(block: Block) -> tuple[Block, Array]:
+    """Also tells which rows are all zeros. Missing values stay, and add nothing to a length."""
+    squares = squared_lengths(block)
+    if not np.isfinite(squares).all():
+        squares = squared_lengths(missing.filled(block, np.zeros(block.shape[1])))
+    lengths = np.sqrt(np.where(squares == 0, 1, squares))
+    if not sparse.issparse(block):
+        unit = np.divide(block, lengths[:, None], out=np.empty_like(block), casting="same_kind")
+        return unit, squares == 0
+    values = (block.data / np.repeat(lengths, np.diff(block.indptr))).astype(block.dtype)
+    return sparse.csr_array((values, block.indices, block.indptr), block.shape), squares == 0
 
 
 def _on_sphere(block: Block) -> Block:
-    """Unit rows. A row of zeros points along an extra axis, at a right angle to all others."""
-    lengths = np.sqrt(_squared_lengths(block))
-    is_zero = (lengths == 0)[:, None].astype(block.dtype)
-    lengths[lengths == 0] = 1
-    if not sparse.issparse(block):
-        unit = np.empty((len(block), block.shape[1] + 1), block.dtype)
-        np.divide(block, lengths[:, None], out=unit[:, :-1], casting="same_kind")
-        unit[:, -1:] = is_zero
-        return unit
-    values = (block.data / np.repeat(lengths, np.diff(block.indptr))).astype(block.dtype)
-    unit = sparse.csr_array((values, block.indices, block.indptr), block.shape)
-    return sparse.hstack([unit, sparse.csr_array(is_zero)], format="csr")
+    """A row of zeros points along an extra axis, at a right angle to all others."""
+    unit, is_zero = unit_rows(block)
+    extra = is_zero[:, None].astype(block.dtype)
+    if sparse.issparse(block):
+        return sparse.hstack([unit, sparse.csr_array(extra)], format="csr")
+    return np.hstack([unit, extra])
+
+
+def power_of_two_scale(size: float) -> float:
+    """Brings a typical size near 1, unless it is harmless already."""
+    exponent = int(np.log2(size))
+    return 1.0 if abs(exponent) < 20 else 2.0 ** -np.clip(exponent, -1000, 1000).item()
 
 
 def _safe_scale(rows: Block) -> float:
     rows = rows.astype(np.float64)
     gaps = abs(rows[1:] - rows[:-1]).max(axis=1) if rows.shape[0] > 1 else np.zeros(1)
     gaps = dense(gaps).ravel()
-    if not gaps.any():
-        return 1.0
-    exponent = int(np.log2(np.median(gaps[gaps > 0])))
-    return 1.0 if abs(exponent) < 20 else 2.0 ** -np.clip(exponent, -1000, 1000).item()
+    return power_of_two_scale(np.median(gaps[gaps > 0])) if gaps.any() else 1.0
 
 
-def _leading_axes(rows: Block, width: int, rng: np.random.Generator) -> dict[str, Any]:
+def leading_axes(rows: Block, width: int, rng: np.random.Generator) -> dict[str, Any]:
     """Roughly the principal axes: any orthonormal ones give valid bounds."""
     mean = column_moments(rows).means
     centred = Centred(rows, mean, rows.dtype)
@@ -149,7 +160,7 @@ def _enough_axes(space: Space, rows: Array, widths: list[int]) -> int | None:
 
     def squares(values: Array) -> Array:
         values = values.astype(np.float64)
-        lengths, queries = _squared_lengths(values), values[:PILOT_QUERIES]
+        lengths, queries = squared_lengths(values), values[:PILOT_QUERIES]
         return np.maximum(lengths[: len(queries), None] + lengths - 2 * queries @ values.T, 0)
 
     true = squares(rows - space.mean)

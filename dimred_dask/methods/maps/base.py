@@ -1,0 +1,97 @@
+"""What a method that makes a map provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from dask.delayed import Delayed
+
+from dimred_dask.methods.base import Outputs
+from dimred_dask.methods.knn.graph import Graph
+from dimred_dask.methods.maps.anchors import Anchors
+from dimred_dask.methods.maps.neighbours import Neighbours
+from dimred_dask.methods.rows import Rows
+from dimred_dask.numerics.blocks import Array
+from dimred_dask.settings import KNNSettings
+
+
+class Solution(NamedTuple):
+    members: Outputs  # of the result, for the anchors
+    metrics: dict[str, Any]
+    extras: Mapping[str, tuple[Array, tuple[str, ...]]]  # more of the model, with dimension names
+
+
+# From a run of rows and the anchors' members to the run's members. A skipped row gets blanks.
+Placer = Callable[[slice, Outputs], Outputs]
+
+
+class Needs(NamedTuple):
+    """Bytes."""
+
+    task: int  # of each running task
+    solve: int
+    scratch: int
+
+
+class MapMethod(ABC):
+    """Made from its settings, the number of rows and the seed. Refuses impossible settings."""
+
+    blanks: ClassVar[dict[str, Any]] = {"embedding": np.nan}  # what a skipped row gets
+
+    search: KNNSettings  # among the anchors
+    placing: KNNSettings  # of other rows in the fit; `transform` searches exactly
+    fewest_neighbors: int  # that copies may leave to a row of a stored graph
+
+    def __init__(self, settings: Any, rows: int, seed: int) -> None:
+        self.settings, self.seed = settings, seed
+
+    def reduced_width(self, rows: int, columns: int, is_sparse: bool) -> int:
+        """The principal components on which to search, or 0."""
+        return 0
+
+    def affordable_anchors(self, rows: Rows, most: int, memory: int) -> int:
+        """For a method whose needs show only in the data. `memory` is what a solve may take."""
+        return most
+
+    @abstractmethod
+    def needs(self, anchors: int, row_bytes: int) -> Needs: ...
+
+    @abstractmethod
+    def prepare(self, rows: Rows, scratch: Path) -> Any:
+        """All that `solve` and `placer` need of the anchors' values."""
+
+    @abstractmethod
+    def solve(self, prepared: Any, anchors: Delayed, neighbours: Neighbours) -> Delayed:
+        """Gives a `Solution`."""
+
+    @abstractmethod
+    def placer(self, anchors: Rows, others: Rows, graph: Graph, scratch: Path) -> Placer:
+        """`graph` holds the other rows' nearest anchors."""
+
+    def members(self, rows: int, dtype: np.dtype[Any]) -> Outputs:
+        """All zero."""
+        return {"embedding": np.zeros((rows, self.settings.components), dtype)}
+
+
+def map_rows(
+    blanks: dict[str, Any],
+    placer: Placer | None,
+    run: slice,
+    members: Outputs,
+    anchors: Anchors | None = None,
+) -> Outputs:
+    """The members for a run of rows: an anchor's own, or a placed row's, or blanks."""
+    count = run.stop - run.start
+    outputs = {
+        name: np.full((count, *values.shape[1:]), blanks[name], values.dtype)
+        for name, values in members.items()
+    }
+    if placer is not None:
+        outputs = placer(run, members)
+    if anchors is not None:
+        numbers = anchors.of(np.arange(run.start, run.stop))
+        for name, values in members.items():
+            outputs[name][numbers >= 0] = values[numbers[numbers >= 0]]
+    return outputs | {"skipped": np.isnan(outputs["embedding"][:, 0])}

@@ -1,0 +1,5 @@
+"""t-distributed stochastic neighbour embedding."""
+
+from dimred_dask.methods.tsne.method import TSNE
+
+METHOD = TSNE

@@ -1,0 +1,144 @@
+"""t-SNE's settings, memory and stages."""
+
+import math
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from dask.delayed import Delayed
+
+from dimred_dask.cluster.runner import Runner, Station
+from dimred_dask.errors import DimredError, InputError, count_text
+from dimred_dask.methods.base import Outputs
+from dimred_dask.methods.knn.graph import Graph
+from dimred_dask.methods.knn.sampling import draw_sample, stack
+from dimred_dask.methods.maps.base import MapMethod, Needs, Placer, Solution
+from dimred_dask.methods.maps.neighbours import RUN_VALUES, Neighbours
+from dimred_dask.methods.rows import Rows
+from dimred_dask.methods.tsne import bands
+from dimred_dask.numerics.blocks import Array, Block
+from dimred_dask.numerics.neighbors.space import Space
+from dimred_dask.numerics.tsne import layout, mesh, placing, start
+from dimred_dask.numerics.tsne.affinities import EDGE_BYTES
+from dimred_dask.settings import MOST_NEIGHBORS, KNNSettings, TSNESettings
+
+PERPLEXITY, NEIGHBOURS_A_PERPLEXITY = 30, 3
+RECALL = 0.98  # the neighbours missed are mostly far ones, whose weights are the least
+REDUCED_COLUMNS, WIDE_COLUMNS, REDUCING_ROWS = 50, 100, 500
+START_SAMPLE_BYTES, START_SAMPLE_ROWS = 16_000_000, 8192
+STATE_BYTES = 80  # of a layout, for each row and pair of dimensions
+PADDING_EDGES = 8
+
+
+class Prepared(NamedTuple):
+    runner: Runner
+    anchors: int
+    start: Delayed
+    folder: Path
+
+
+class TSNE(MapMethod):
+    settings: TSNESettings
+
+    def __init__(self, settings: TSNESettings, rows: int, seed: int) -> None:
+        super().__init__(settings, rows, seed)
+        if rows < 2:
+            raise InputError("t-SNE needs at least 2 rows, and the input has 1.")
+        most = min(rows - 1, MOST_NEIGHBORS // NEIGHBOURS_A_PERPLEXITY)
+        if (settings.perplexity or 0) > most:
+            raise InputError(
+                f"--perplexity must be from 1 to {most} for {count_text(rows, 'row')}, "
+                f"not {settings.perplexity:g}."
+            )
+        perplexity = self.perplexity(rows)
+        count = min(rows - 1, math.ceil(NEIGHBOURS_A_PERPLEXITY * perplexity))
+        self.search = KNNSettings(count, settings.metric, recall=RECALL)
+        self.placing = KNNSettings(min(rows, placing.NEIGHBOURS), settings.metric, recall=RECALL)
+        self.fewest_neighbors = min(count, math.ceil(2 * perplexity))
+
+    def perplexity(self, rows: int) -> float:
+        """Copies and skipped rows may leave fewer rows than the settings were checked against."""
+        if self.settings.perplexity is None:
+            return max(1, min(PERPLEXITY, (rows - 1) / NEIGHBOURS_A_PERPLEXITY))
+        return min(self.settings.perplexity, rows - 1)
+
+    def reduced_width(self, rows: int, columns: int, is_sparse: bool) -> int:
+        width = self.settings.pca
+        if width is None:
+            is_wide = (is_sparse or columns > WIDE_COLUMNS) and rows > REDUCING_ROWS
+            width = REDUCED_COLUMNS * (is_wide and not self.settings.graph)
+        return width if width < min(rows, columns) else 0
+
+    def needs(self, anchors: int, row_bytes: int) -> Needs:
+        count, dimensions = self.search.neighbors, self.settings.components
+        edges = anchors * (2 * count + PADDING_EDGES)  # if no neighbour is mutual
+        field = mesh.NODE_BYTES * mesh.most_nodes(anchors) ** 2 if dimensions == 2 else 60 * anchors
+        solve = EDGE_BYTES * edges + STATE_BYTES * anchors * math.ceil(dimensions / 2) + field
+        task = 40 * min(RUN_VALUES, edges) + 16 * min(bands.BAND_EDGES, edges) + 16 * anchors
+        return Needs(task, solve, EDGE_BYTES * edges + 8 * anchors * count)
+
+    def prepare(self, rows: Rows, scratch: Path) -> Prepared:
+        runner, columns = rows.runner, rows.values.shape[1]
+        size = min(START_SAMPLE_ROWS, max(256, START_SAMPLE_BYTES // (8 * columns)))
+        sample = draw_sample(rows, size, self.seed, "find axes")
+        space = runner.call(_leading_space, sample, self.settings.metric == "cosine", self.seed)
+        coordinates = rows.reduce("project", _project, stack, space)
+        placed = runner.call(_start, coordinates, self.settings, self.seed, stage="order rows")
+        return Prepared(runner, rows.count, placed, scratch)
+
+    def solve(self, prepared: Prepared, anchors: Delayed, neighbours: Neighbours) -> Delayed:
+        runner, count, placed, folder = prepared
+        perplexity = self.perplexity(count)
+        job = bands.Bands(folder, count, neighbours, perplexity, self.settings.metric == "cosine")
+        job.build(runner, anchors, runner.call(attrgetter("ranks"), placed))
+        schedule = layout.Schedule(
+            self.settings.iterations, self.settings.early_exaggeration, self.settings.exaggeration
+        )
+        steps = -(-schedule.iterations // layout.REPORT_EVERY)
+        return runner.call_alone("lay out", steps, _lay_out, job, placed, schedule)
+
+    def placer(self, anchors: Rows, others: Rows, graph: Graph, scratch: Path) -> Placer:
+        return partial(_place, graph)
+
+
+def _leading_space(sample: tuple[Array, Block], is_cosine: bool, seed: int) -> Space:
+    return start.leading_space(sample[1], is_cosine, np.random.default_rng(seed))
+
+
+def _project(block: Block, rows: Array, space: Space) -> tuple[Array]:
+    return (space.points(block, rows).coordinates,)
+
+
+def _start(coordinates: tuple[Array], settings: TSNESettings, seed: int) -> start.Start:
+    rng = np.random.default_rng(seed)
+    return start.choose_start(coordinates[0], settings.components, settings.start == "pca", rng)
+
+
+def _lay_out(
+    station: Station, job: bands.Bands, placed: start.Start, schedule: layout.Schedule
+) -> Solution:
+    def report(done: int, divergence: float) -> None:
+        station.tick(f"iteration {done} of {schedule.iterations}, KL {divergence:.3f}")
+
+    positions, history = layout.lay_out(
+        job.read(), placed.positions, schedule, station.threads, report
+    )
+    if not np.isfinite(positions).all():
+        raise DimredError("The layout diverged, so nothing was published.")
+    metrics = {"kl_divergence": float(history[-1, 1]), "perplexity": job.perplexity}
+    extras = {
+        "kl_iterations": (history[:, 0].astype(np.int64), ("report",)),
+        "kl_divergence": (history[:, 1], ("report",)),
+    }
+    return Solution({"embedding": positions[placed.ranks]}, metrics, extras)
+
+
+def _place(graph: Graph, run: slice, members: Outputs) -> Outputs:
+    found, positions = graph.read(run), members["embedding"]
+    embedding = np.full((run.stop - run.start, positions.shape[1]), np.nan, positions.dtype)
+    rows = ~found["skipped"]
+    squares = bands.squares_of(found["distances"][rows], graph.space.is_cosine)
+    embedding[rows] = placing.place(found["indices"][rows], squares, positions)
+    return {"embedding": embedding}

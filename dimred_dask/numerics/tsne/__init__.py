@@ -1,0 +1,1 @@
+"""t-SNE: affinities between neighbours, the forces they give, and the descent along them."""

@@ -1,0 +1,61 @@
+"""A table under its rule for missing values, and how its blocks reach the workers."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import dask.array as da
+
+from dimred_dask.cluster.runner import Runner, map_blocks
+from dimred_dask.methods.rows import Rows, refuse_missing
+from dimred_dask.numerics.blocks import Block
+from dimred_dask.numerics.products import add
+from dimred_dask.runs.plan import Layout, Needs, Plan, row_layout
+from dimred_dask.storage.publish import Staging
+from dimred_dask.storage.restage import restage
+from dimred_dask.storage.tables import DenseTable, Table, blocked, gathered
+
+
+@dataclass(frozen=True)
+class Feed:
+    table: Table
+    path: Path
+    missing: str
+    companions: Sequence[DenseTable] = ()
+
+    def needs(self, *, drops_rows: bool = False, uses_numba: bool = False) -> Needs:
+        copies = drops_rows or self.missing != "error"
+        return Needs(self.table, self.companions, copies, uses_numba or self.table.is_sparse)
+
+    def values(
+        self, runner: Runner, staging: Staging, layout: Layout, keep: bool = False
+    ) -> da.Array:
+        """With `keep`, the table is read now and held in the workers' memory."""
+        if keep and layout.copy_bytes:
+            rows = self._checked(read_blocks(runner, staging, row_layout(layout.table)))
+            held = runner.fold("read", map_blocks(_alone, rows), add)
+            return gathered(held, layout.table, layout.block)
+        values = self._checked(read_blocks(runner, staging, layout))
+        return runner.keep("read", values) if keep else values
+
+    def rows(self, runner: Runner, staging: Staging, plan: Plan) -> Rows:
+        assert plan.fit is not None and plan.route is not None
+        layout = Layout(self.table, plan.fit.block, plan.fit.by_columns)
+        values = self.values(runner, staging, layout, plan.keep)
+        return Rows(runner, values, None, self.missing, plan.route.fan_in)
+
+    def _checked(self, values: da.Array) -> da.Array:
+        return refuse_missing(values, str(self.path)) if self.missing == "error" else values
+
+
+def read_blocks(runner: Runner, staging: Staging, layout: Layout) -> da.Array:
+    scratch = staging.scratch / uuid.uuid4().hex
+    copies, table = restage(layout.table, layout.block, scratch, layout.by_columns)
+    for copy in copies:
+        runner.drain("copy to scratch", copy)
+    return blocked(table, layout.block)
+
+
+def _alone(block: Block) -> tuple[Block]:
+    return (block,)

@@ -1,0 +1,146 @@
+"""A map's model: its way into a result, and the job that places new rows with it."""
+
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dimred_dask.cluster.resources import Capacity
+from dimred_dask.cluster.runner import Runner
+from dimred_dask.methods import find_map_method
+from dimred_dask.methods.base import Outputs
+from dimred_dask.methods.knn.search import find_neighbours
+from dimred_dask.methods.knn.shelving import shelve
+from dimred_dask.methods.maps import reduction as reducing
+from dimred_dask.methods.maps.anchors import Anchors, only_anchors
+from dimred_dask.methods.maps.base import Solution, map_rows
+from dimred_dask.methods.maps.reduction import Reduction
+from dimred_dask.methods.rows import Rows
+from dimred_dask.numerics.blocks import Array, float_type
+from dimred_dask.runs import searching
+from dimred_dask.runs.models import FOLDER, load_parts, require_same_columns, save_parts
+from dimred_dask.runs.reducing import reduced_rule
+from dimred_dask.settings import METHOD_SETTINGS, InputSettings, settings_from
+from dimred_dask.storage.inventory import fingerprint
+from dimred_dask.storage.publish import Staging
+
+ANCHORS, PREFIX = "anchor_rows", "anchor_"
+PLACING_BYTES = 1000  # for each row, in a writing task
+
+
+class MapModel(NamedTuple):
+    anchor_rows: Array
+    members: Outputs
+    reduction: Reduction | None
+    feature_names: Array | None
+
+    @property
+    def nbytes(self) -> int:
+        arrays = (self.anchor_rows, *self.members.values(), *(self.reduction or ())[:3])
+        return sum(array.nbytes for array in arrays)
+
+
+def save_map(
+    solution: Solution,
+    anchors: Anchors,
+    reduction: Reduction | None,
+    feature_names: Array | None,
+    result: Path,
+) -> tuple[str, dict[str, Any]]:
+    """Returns the model's digest and its metrics."""
+    arrays = {ANCHORS: (anchors.rows, ("anchor",)), **solution.extras}
+    for name, values in solution.members.items():
+        arrays[PREFIX + name] = (values, ("anchor", "component")[: values.ndim])
+    parts: dict[str, Any] = {name: values for name, (values, _) in arrays.items()}
+    dimensions, metrics = {name: names for name, (_, names) in arrays.items()}, solution.metrics
+    if reduction is not None:
+        parts, dimensions = parts | reduction._asdict(), dimensions | reducing.DIMENSIONS
+        metrics = metrics | {
+            "reduced_columns": len(reduction.components),
+            "reduced_variance": reduction.explained_variance,
+        }
+    return save_parts(parts, dimensions, feature_names, result), metrics
+
+
+def load_map(result: Path) -> MapModel:
+    parts, feature_names, _ = load_parts(result)
+    rows, reduction = parts.pop(ANCHORS), None
+    if "components" in parts:
+        reduction = Reduction(*(parts[name] for name in Reduction._fields))
+    members = {name.removeprefix(PREFIX): parts[name] for name in parts if name.startswith(PREFIX)}
+    return MapModel(rows, members, reduction, feature_names)
+
+
+class PlacingJob(searching.SearchingJob):
+    """The search is exact, so that a row's place cannot depend on the other new rows."""
+
+    method = "transform"
+
+    def __init__(
+        self,
+        model: Path,
+        record: dict[str, Any],
+        location: str | Path,
+        reading: InputSettings | None = None,
+    ) -> None:
+        self.model_path, self.fitted, settings = model, record, record["settings"]
+        super().__init__(location, reading or InputSettings(), settings["missing"])
+        self.size *= 8
+        self.stored, held = self.open_reference(model, record), load_map(model)
+        require_same_columns(self.source, model, record, held.feature_names)
+        self.settings["model"] = record["model"]
+        self.fingerprints[model / FOLDER] = fingerprint(model / FOLDER)
+        self.anchors, self.model_bytes = len(held.anchor_rows), held.nbytes
+        self.width = len(held.reduction.components) if held.reduction else 0
+        chosen = settings_from(METHOD_SETTINGS[record["method"]], settings)
+        rows = self.stored.table.shape[0]
+        self.mapper = find_map_method(record["method"])(chosen, rows, settings["seed"])
+        count = min(self.mapper.placing.neighbors, self.anchors)
+        self.search = replace(self.mapper.placing, neighbors=count, recall=1)
+        if self.width:
+            self.search = replace(self.search, metric="euclidean")
+            self.stored = replace(self.stored, missing=reduced_rule(self.stored.missing))
+        self.empty = self.mapper.members(0, float_type(self.source.table.dtype))
+        self.members = [*self.empty, "skipped", *self.companions]
+
+    def plan(self, capacity: Capacity) -> dict[str, Any]:
+        table, queries = self.stored.table, self.source.table.shape[0]
+        task = self.mapper.needs(0, table.block_bytes(table.shape) // table.shape[0]).task
+        routes = [
+            replace(
+                route,
+                resident_bytes=route.resident_bytes + self.model_bytes,
+                later_task_bytes=max(route.later_task_bytes, task) + self.model_bytes,
+            )
+            for route in searching.search_routes(table, self.search, self.anchors, queries)
+        ]
+        self.stored_plan, self.chosen_plan = searching.plan_transform(
+            self.stored, self.feed, routes, capacity
+        )
+        return searching.describe_search(self.chosen_plan, self.stored_plan)
+
+    def execute(self, runner: Runner, staging: Staging) -> dict[str, Any]:
+        route, scratch = searching.route_of(self.chosen_plan), staging.scratch
+        searching.require_disk(staging, route.scratch_bytes)
+        model = runner.call(load_map, self.model_path)
+        stored = self.stored.rows(runner, staging, self.stored_plan).with_means_filled()
+        new = self.feed.rows(runner, staging, self.chosen_plan)
+        if self.width:
+            reduction = runner.call(attrgetter("reduction"), model)
+            values = reducing.reduced(new.values, reduction, self.width, self.missing)
+            new = Rows(runner, values, missing=reduced_rule(self.missing))
+        new = new.filled_from(stored).numbered()
+        anchors = only_anchors(stored, runner.call(attrgetter(ANCHORS), model), self.anchors)
+        with runner.announcing_compiler():
+            shelved = shelve(anchors, new, self.search, route, self.mapper.seed, scratch / "search")
+            placer = self.mapper.placer(anchors, new, find_neighbours(shelved), scratch / "map")
+        outputs = partial(map_rows, self.mapper.blanks, placer)
+        members = runner.call(attrgetter("members"), model)
+        return {
+            "metrics": self.write_runs(
+                runner, staging, self.empty, PLACING_BYTES, outputs, members
+            ),
+            "model": self.fitted["model"],
+            "model_path": str(self.model_path),
+        }

@@ -1,0 +1,216 @@
+"""The job that makes a map: reduce, choose anchors, find neighbours, solve, place the rest."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import zarr
+from dask.delayed import Delayed
+
+from dimred_dask.cluster.resources import Capacity
+from dimred_dask.cluster.runner import Runner
+from dimred_dask.errors import InputError
+from dimred_dask.methods import find_map_method
+from dimred_dask.methods.knn.routes import SearchRoute
+from dimred_dask.methods.knn.search import find_neighbours
+from dimred_dask.methods.knn.shelving import Shelved, shelve
+from dimred_dask.methods.maps.anchors import (
+    ANCHOR_BYTES,
+    Counts,
+    choose_anchors,
+    only_anchors,
+    only_others,
+)
+from dimred_dask.methods.maps.base import Placer, Solution, map_rows
+from dimred_dask.methods.maps.neighbours import FoundNeighbours, Neighbours
+from dimred_dask.methods.rows import Rows
+from dimred_dask.numerics.blocks import float_type
+from dimred_dask.runs import searching
+from dimred_dask.runs.feed import Feed
+from dimred_dask.runs.graphs import open_graph
+from dimred_dask.runs.map_models import PLACING_BYTES, save_map
+from dimred_dask.runs.models import FOLDER, REFERENCE
+from dimred_dask.runs.plan import room_to_solve
+from dimred_dask.runs.reducing import Reducing
+from dimred_dask.settings import InputSettings, KNNSettings
+from dimred_dask.storage.publish import Staging
+
+ALL_ROWS, SAMPLE = "all rows", "sample"
+SHRINKING = 0.95  # from one size of sample to the next that is tried
+LEAST_SAMPLE_ROWS = 5000
+MOST_ANCHORS = 2**31 - 1
+WORK_A_ROW = 10_000  # a row of a map takes as long as so many bytes of a linear job
+
+
+class Read(NamedTuple):
+    """All that the later stages need of the rows."""
+
+    anchors: Delayed
+    counts: Counts
+    prepared: Any
+    neighbours: Neighbours | Shelved | None  # None for a lone anchor
+    placer: Placer | None
+
+
+class MapJob(searching.SearchingJob):
+    def __init__(
+        self,
+        method: str,
+        location: str | Path,
+        settings: Any,
+        reading: InputSettings | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(location, reading or InputSettings(), "error")
+        table = self.source.table
+        self.method, self.chosen, self.seed = method, settings, seed
+        self.settings = asdict(settings) | self.settings | {"seed": seed}
+        self.mapper = find_map_method(method)(settings, table.shape[0], seed)
+        self.empty = self.mapper.members(0, float_type(table.dtype))
+        self.members = [*self.empty, "skipped", FOLDER, *self.companions]
+        self.width = self.mapper.reduced_width(*table.shape, table.is_sparse)
+        self.size += WORK_A_ROW * table.shape[0]
+        self.graph = None
+        if settings.graph:
+            self.graph = open_graph(settings.graph, self.source, self.missing, self.mapper.search)
+            self.settings["graph"] = str(self.graph.path)
+            self.protected.append(self.graph.path)
+            self.fingerprints |= self.graph.fingerprints
+
+    def plan(self, capacity: Capacity) -> dict[str, Any]:
+        feed, earlier = self.feed, []
+        if self.width:
+            is_cosine = self.mapper.search.metric == "cosine"
+            self.reducing = Reducing(feed, self.width, is_cosine, capacity)
+            feed = self.reducing.planned()
+            earlier = [self.reducing.fit_plan, self.reducing.write_plan]
+        self.chosen_plan = searching.plan_search(feed, self._routes(feed), capacity)
+        self.route = searching.route_of(self.chosen_plan)
+        described = searching.describe_search(self.chosen_plan, *earlier)
+        return described | self._describe(self.route.rows) | {"reduced_columns": self.width or None}
+
+    def execute(self, runner: Runner, staging: Staging) -> dict[str, Any]:
+        table = self.source.table
+        stored = 4 * self.width * table.shape[0] or table.block_bytes(table.shape)
+        searching.require_disk(staging, self.route.scratch_bytes + stored)
+        feed, reduction = self.feed, None
+        with runner.announcing_compiler():
+            if self.width:
+                folder = staging.scratch if self.chosen.no_reference else staging.result / FOLDER
+                zarr.create_group(folder)
+                reduction, feed = self.reducing.run(runner, staging, folder / REFERENCE, self.seed)
+            read = self._read(runner, staging, feed)
+            solution, metrics = self._solve(runner, read)
+        members = runner.call(attrgetter("members"), solution)
+        outputs = partial(map_rows, self.mapper.blanks, read.placer)
+        metrics |= self.write_runs(
+            runner, staging, self.empty, PLACING_BYTES, outputs, members, read.anchors
+        )
+        digest, fitted = runner.fetch(
+            save_map, solution, read.anchors, reduction, self.source.feature_names, staging.result
+        )
+        drawn = runner.fetch(attrgetter("draw.size"), read.anchors)
+        return {"metrics": metrics | fitted, "model": digest, "plan": self._describe(drawn)}
+
+    def _describe(self, drawn: int) -> dict[str, Any]:
+        is_all = drawn == self.source.table.shape[0]
+        return {"route": ALL_ROWS if is_all else SAMPLE, "laid_out_rows": drawn}
+
+    def _routes(self, feed: Feed) -> Iterator[SearchRoute]:
+        """For all rows, and then for ever smaller samples."""
+        table, search = feed.table, self.mapper.search
+        total, row_bytes = table.shape[0], table.block_bytes(table.shape) // table.shape[0]
+        rows, least = min(total, MOST_ANCHORS), max(LEAST_SAMPLE_ROWS, 10 * search.neighbors)
+        while True:
+            needs = self.mapper.needs(rows, row_bytes)
+            placing = searching.search_routes(table, self.mapper.placing, rows, total)[0]
+            for route in searching.search_routes(table, search, rows):
+                yield replace(
+                    route,
+                    passes="4 to find copies, neighbours and a start",
+                    solve_bytes=max(route.solve_bytes, needs.solve) + ANCHOR_BYTES * rows,
+                    resident_bytes=route.resident_bytes + 8 * ANCHOR_BYTES * rows,
+                    later_task_bytes=max(route.later_task_bytes, needs.task),
+                    scratch_bytes=route.scratch_bytes
+                    + needs.scratch
+                    + placing.scratch_bytes * (rows < total),
+                    advice="",
+                )
+            if (rows := int(SHRINKING * rows)) < least:
+                return
+
+    def _read(self, runner: Runner, staging: Staging, feed: Feed) -> Read:
+        """Blocks that were kept in memory go when this returns."""
+        rows, scratch = feed.rows(runner, staging, self.chosen_plan), staging.scratch
+        if not (self.width or self.chosen.no_reference):
+            self.write_reference(runner, staging, rows.values)
+        rows = rows.with_means_filled()
+        room = room_to_solve(self.chosen_plan.capacity)
+        drawn = self.mapper.affordable_anchors(rows, self.route.rows, room)
+        anchors = choose_anchors(rows, drawn, self.seed)
+        draw, counts = runner.fetch(attrgetter("draw", "counts"), anchors)
+        if not counts.anchors:
+            raise InputError("No sampled row is complete. Use --missing mean, or more memory.")
+        fitted = only_anchors(rows, runner.call(attrgetter("rows"), anchors), counts.anchors)
+        prepared, neighbours, placer = None, None, None
+        if counts.anchors > 1:
+            prepared = self.mapper.prepare(fitted, scratch / "map")
+            neighbours = self._stored_neighbours(runner, anchors, counts) or self._shelve(
+                fitted, None, self.mapper.search, scratch / "anchors"
+            )
+        if counts.others:
+            others = only_others(rows, draw)
+            shelved = self._shelve(fitted, others, self.mapper.placing, scratch / "others")
+            placer = self.mapper.placer(fitted, others, find_neighbours(shelved), scratch / "map")
+        return Read(anchors, counts, prepared, neighbours, placer)
+
+    def _shelve(self, fitted: Rows, others: Rows | None, search: KNNSettings, to: Path) -> Shelved:
+        count = min(search.neighbors, fitted.count - (others is None))
+        search = replace(
+            search, neighbors=count, metric="euclidean" if self.width else search.metric
+        )
+        return shelve(fitted, others, search, self.route, self.seed, to)
+
+    def _stored_neighbours(
+        self, runner: Runner, anchors: Delayed, counts: Counts
+    ) -> Neighbours | None:
+        if self.graph is None:
+            return None
+        stored, fewest = self.graph.neighbours, self.mapper.fewest_neighbors
+        if counts.others:
+            reason = "only a sample is laid out"
+        elif self.mapper.search.exact and not self.graph.metrics["exact"]:
+            reason = f"it is approximate, and {self.method} needs exact neighbours"
+        elif counts.copies and stored.fewest(runner, anchors, counts.anchors) < fewest:
+            reason = "copies of rows fill its lists"
+        else:
+            return stored
+        runner.progress.note(f"--graph is not used: {reason}")
+        return None
+
+    def _solve(self, runner: Runner, read: Read) -> tuple[Delayed, dict[str, Any]]:
+        counts, neighbours = read.counts, read.neighbours
+        metrics: dict[str, Any] = {
+            "components": self.chosen.components,
+            "laid_out_rows": counts.anchors,
+            "copied_rows": counts.copies,
+            "placed_rows": counts.others,
+        }
+        if neighbours is None:
+            lone = self.mapper.members(1, self.empty["embedding"].dtype)
+            return runner.call(Solution, lone, {}, {}), metrics
+        if isinstance(neighbours, Shelved):
+            graph = find_neighbours(neighbours)
+            neighbours, found = FoundNeighbours(graph), graph.metrics
+        else:
+            assert self.graph is not None
+            found = self.graph.metrics | {"neighbors": neighbours.width}
+        metrics |= {
+            name: found.get(name) for name in ("neighbors", "exact", "recall", "recall_rows")
+        }
+        if self.graph is not None:
+            metrics["used_graph"] = not isinstance(neighbours, FoundNeighbours)
+        return self.mapper.solve(read.prepared, read.anchors, neighbours), metrics

@@ -1,0 +1,153 @@
+"""What the jobs that search for neighbours share: their plans, their scratch, their stored rows."""
+
+import shutil
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import zarr
+from dask.delayed import Delayed
+
+from dimred_dask.cluster.resources import Capacity
+from dimred_dask.cluster.runner import Runner, map_numbers
+from dimred_dask.errors import InputError, size_text
+from dimred_dask.methods.base import Outputs, Problem
+from dimred_dask.methods.knn.routes import SearchRoute, offer_routes
+from dimred_dask.numerics.blocks import Array, float_type
+from dimred_dask.numerics.products import add
+from dimred_dask.runs.blockwise import BlockwiseJob, copy_table, write_blocks
+from dimred_dask.runs.feed import Feed
+from dimred_dask.runs.models import FEATURE_NAMES, FOLDER, REFERENCE
+from dimred_dask.runs.plan import Plan
+from dimred_dask.settings import InputSettings, KNNSettings
+from dimred_dask.storage import results
+from dimred_dask.storage.arrays import StoredArray
+from dimred_dask.storage.inputs import open_input
+from dimred_dask.storage.publish import Staging
+from dimred_dask.storage.tables import SparseTable, Table
+
+OUTPUT_BYTES = 16_000_000  # of the keys that one writing task reads
+SECOND_DIMENSIONS = {"indices": "neighbor", "distances": "neighbor", "embedding": "component"}
+
+
+def search_routes(
+    table: Table, settings: KNNSettings, rows: int | None = None, queries: int | None = None
+) -> list[SearchRoute]:
+    """For a search among `rows` of the table's rows, or all."""
+    rows = rows or table.shape[0]
+    problem = Problem(rows, table.shape[1], table.values * rows // table.shape[0])
+    return offer_routes(problem, settings, float_type(table.dtype).itemsize, queries)
+
+
+def plan_search(feed: Feed, routes: Iterable[SearchRoute], capacity: Capacity) -> Plan:
+    return feed.needs(uses_numba=True).plan_fit(routes, capacity)
+
+
+def plan_transform(
+    stored: Feed, new: Feed, routes: Iterable[SearchRoute], capacity: Capacity
+) -> tuple[Plan, Plan]:
+    """Both tables may be kept in memory, so each is planned with half of the room."""
+    halved = capacity._replace(spare=capacity.spare // 2)
+    first = plan_search(stored, routes, halved)
+    return first, plan_search(new, [route_of(first)], halved)
+
+
+def route_of(plan: Plan) -> SearchRoute:
+    assert isinstance(plan.route, SearchRoute)
+    return plan.route
+
+
+def describe_search(plan: Plan, *others: Plan) -> dict[str, Any]:
+    route = route_of(plan)
+    return plan.describe() | {
+        "projected_memory": max(each.memory for each in (plan, *others)),
+        "region_rows": route.region_rows,
+        "scratch_bytes": route.scratch_bytes,
+    }
+
+
+def require_disk(staging: Staging, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(staging.folder).free):
+        raise InputError(
+            f"This job needs about {size_text(needed)} of disk at {staging.destination.path} "
+            f"while it runs, and {size_text(free)} is free."
+        )
+
+
+class SearchingJob(BlockwiseJob):
+    def open_reference(self, model: Path, record: dict[str, Any]) -> Feed:
+        """The rows that a fit stored. They become one more input of this job."""
+        if record["settings"]["no_reference"]:
+            raise InputError(
+                f"{model} was made with --no-reference, so it lacks the rows "
+                "that new rows would be compared with."
+            )
+        stored = open_input(model / FOLDER / REFERENCE, InputSettings())
+        self.protected.append(model)
+        self.fingerprints |= stored.fingerprints
+        self.size += 8 * stored.table.block_bytes(stored.table.shape)
+        missing = "skip" if stored.marks_skipped_rows else record["settings"]["missing"]
+        return Feed(stored.table, stored.path, missing)
+
+    def write_reference(self, runner: Runner, staging: Staging, values: da.Array) -> None:
+        table, folder = self.source.table, staging.result / FOLDER
+        zarr.create_group(folder)
+        if self.source.feature_names is not None:
+            results.write_array(folder / FEATURE_NAMES, self.source.feature_names, ("feature",))
+        if not isinstance(table, SparseTable):
+            path, dimensions = folder / REFERENCE, ("row", "feature")
+            write_blocks(runner, "store the rows", values, path, table.shape, dimensions)
+            return
+        layout = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": table.shape}
+        zarr.create_group(folder / REFERENCE, attributes=layout)
+        for name, dimension in (("data", "entry"), ("indices", "entry"), ("indptr", "offset")):
+            copy_table(
+                runner, staging, getattr(table, name), f"{FOLDER}/{REFERENCE}/{name}", dimension
+            )
+
+    def write_runs(
+        self,
+        runner: Runner,
+        staging: Staging,
+        empty: dict[str, Array],
+        row_bytes: int,
+        outputs: Callable[..., Outputs],
+        *shared: Delayed,
+    ) -> dict[str, Any]:
+        """Write `outputs(rows, *shared)` for runs of rows. `empty` gives the types and widths."""
+        rows = self.source.table.shape[0]
+        step = min(rows, max(1, OUTPUT_BYTES // row_bytes, rows // 2000))
+        if self.missing == "skip":
+            empty = empty | {"skipped": np.empty(0, bool)}
+        targets = {
+            name: results.create_array(
+                staging.result / name,
+                (rows, *values.shape[1:]),
+                values.dtype,
+                ("row", SECOND_DIMENSIONS[name]) if values.ndim > 1 else ("row",),
+                step,
+            )
+            for name, values in empty.items()
+        }
+        task = partial(_write_run, outputs, targets, step, rows)
+        skipped = runner.fold("write", map_numbers(task, -(-rows // step), *shared), add)
+        self.copy_companions(runner, staging)
+        return {"rows": rows, "skipped_rows": runner.fetch(int, skipped)}
+
+
+def _write_run(
+    outputs: Callable[..., Outputs],
+    targets: dict[str, StoredArray],
+    step: int,
+    rows: int,
+    number: int,
+    *shared: Any,
+) -> int:
+    run = slice(number * step, min((number + 1) * step, rows))
+    values = outputs(run, *shared)
+    for name, target in targets.items():
+        results.write_rows(target, run.start, values[name].astype(target.dtype, copy=False))
+    return int(values["skipped"].sum())
