@@ -7,6 +7,7 @@ import scipy.linalg
 import scipy.sparse.linalg
 import zarr
 from scipy import sparse
+from sklearn.manifold import LocallyLinearEmbedding
 from sklearn.neighbors import NearestNeighbors
 
 from workloads import DATA, workload
@@ -76,6 +77,15 @@ def kept_neighbours(name: str, embedding: np.ndarray) -> float:
     return float((np.load(cached)[:, :, None] == nearest(embedding)[:, None]).any(axis=2).mean())
 
 
+def lle_angle(name: str, embedding: np.ndarray) -> float:
+    """The widest angle, in radians, to the subspace that scikit-learn finds."""
+    cached = DATA / f"{name}-lle.npy"
+    if not cached.exists():
+        lle = LocallyLinearEmbedding(n_neighbors=12, eigen_solver="arpack", random_state=1)
+        np.save(cached, lle.fit_transform(np.concatenate(list(blocks(name)))))
+    return float(scipy.linalg.subspace_angles(np.load(cached), embedding.astype("f8")).max())
+
+
 MEASURES = {
     "pca": ("explained_variance", pca_variances),
     "lda": ("explained_variance_ratio", lda_ratios),
@@ -86,8 +96,9 @@ def quality_of(method: str, name: str, count: int, result: Path) -> float:
     """The worst error of a variance; or the recall; or the neighbours that a map keeps."""
     if method == "knn":
         return recall(name, count, result)
-    if method == "tsne":
-        return kept_neighbours(name, zarr.open_array(result / "embedding", mode="r")[...])
+    if method in ("tsne", "lle"):
+        measure = kept_neighbours if method == "tsne" else lle_angle
+        return measure(name, zarr.open_array(result / "embedding", mode="r")[...])
     member, exact = MEASURES[method]
     cached = DATA / f"{name}-{method}-{count}.npy"
     if not cached.exists():

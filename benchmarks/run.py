@@ -34,7 +34,8 @@ class Case:
 
 ONE, TWO = "--workers 1 --threads 1", "--workers 2 --threads 1"
 LIMITED = "--memory-limit 500MB"
-SKLEARN_WIDE = ("scikit-learn randomized", "scikit-learn arpack")
+ARPACK = "scikit-learn arpack"
+SKLEARN_WIDE = ("scikit-learn randomized", ARPACK)
 NN_DESCENT, BRUTE = "pynndescent euclidean", "scikit-learn euclidean"
 MANIFOLDS, OPEN_TSNE = "manifolds-rs fft_3k", "openTSNE auto"
 CASES = {
@@ -78,6 +79,11 @@ CASES = {
     "tsne-digits": Case("tsne", "digits", 2, (OPEN_TSNE, MANIFOLDS)),
     "tsne-cell-types": Case("tsne", "cell-types-small", 2, (OPEN_TSNE, MANIFOLDS)),
     "tsne-topics": Case("tsne", "topics-small", 2, (OPEN_TSNE, MANIFOLDS), ("", "--pca 0")),
+    "lle-s-curve": Case("lle", "s-curve", 2, (ARPACK,)),
+    "lle-fashion-20k": Case("lle", "fashion-20k-50", 2, (ARPACK,)),
+    "lle-s-curve-1m": Case("lle", "s-curve-1m", 2, (), ("--memory-limit 4GB",), False),
+    "lle-fashion": Case("lle", "fashion-50", 2, (), ("--memory-limit 8GB",), False),
+    "lle-fashion-1m": Case("lle", "fashion-1m-50", 2, (), ("--memory-limit 8GB",), False),
     "workers": Case("pca", "fashion-1m", 50, options=(TWO, ONE)),
     "ten-times": Case("pca", "fashion-10m", 50, options=(LIMITED,), is_checked=False),
 }

@@ -19,6 +19,10 @@ class BusyError(DimredError):
     exit_status = 75
 
 
+class TooLargeError(DimredError):
+    """A solve was not started, since it would take `args[0]` times the memory that it may."""
+
+
 def size_text(size: float) -> str:
     """Bytes in the decimal units that `--memory-limit` takes."""
     for unit, factor in (("TB", 1e12), ("GB", 1e9)):

@@ -188,11 +188,23 @@ class TSNESettings(Settings):
         self._refuse_together("graph", "pca")
 
 
+@dataclass(frozen=True)
+class LLESettings(Settings):
+    components: int = setting(2, _whole(1), "Dimensions of the embedding.", "-k")
+    neighbors: int = setting(12, _whole(1, MOST_NEIGHBORS - 1), "Neighbours that rebuild each row.")
+    regularization: float = setting(
+        1e-3, _number(1e-12, 1000), "Added to each local Gram matrix, as a share of its trace."
+    )
+    graph: str | None = _graph()
+    no_reference: bool = _no_reference()
+
+
 METHOD_SETTINGS: dict[str, type[Settings]] = {
     "pca": PCASettings,
     "lda": LDASettings,
     "knn": KNNSettings,
     "tsne": TSNESettings,
+    "lle": LLESettings,
 }
 
 

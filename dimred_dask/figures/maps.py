@@ -23,3 +23,19 @@ def draw_map(result: Path, title: str) -> Path:
         plane.text(*middle, str(name), ha="center", va="center", bbox=plate, parse_math=False)
     plane.set_axis_off()
     return save_beside(figure, result)
+
+
+def draw_unrolled(source: Path, result: Path, title: str) -> Path:
+    """A rolled sheet beside its embedding, both coloured by the input's labels."""
+    points, embedding = read(source / "X"), read(result / "embedding")
+    style = {"c": read(source / "labels"), "cmap": "viridis", "s": 6, "linewidths": 0}
+    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    space: Any = figure.add_subplot(1, 2, 1, projection="3d", title=title, elev=12, azim=-78)
+    space.scatter(*points.T, depthshade=False, **style)
+    space.set(xlabel="x", ylabel="y", zlabel="z")
+    plane: Any = figure.add_subplot(
+        1, 2, 2, title="Unrolled by LLE", xlabel="axis 1", ylabel="axis 2"
+    )
+    plane.spines[["top", "right"]].set_visible(False)
+    figure.colorbar(plane.scatter(*embedding.T, **style), label="angle along the roll")
+    return save_beside(figure, result)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from dimred_dask.methods.maps.base import MapMethod
 
 NAMES = ("pca", "lda")
-MAP_NAMES = ("tsne",)
+MAP_NAMES = ("tsne", "lle")
 
 
 def find_method(name: str) -> Method:

@@ -18,6 +18,8 @@ lean_kernel = _njit(nogil=True, cache=True, fastmath={"contract"}, error_model="
 inner_kernel = _njit(
     nogil=True, fastmath={"contract"}, error_model="numpy", _nrt=False, forceinline=True
 )
+# For a helper that returns a view, which must count references just as its caller does.
+inlined = _njit(inline="always")
 intrinsic: Any = numba.extending.intrinsic
 LANES = 8
 

@@ -17,6 +17,7 @@ from dimred_dask.runs.progress import Progress
 from dimred_dask.settings import (
     InputSettings,
     LDASettings,
+    LLESettings,
     PCASettings,
     RunSettings,
     Settings,
@@ -50,6 +51,8 @@ def run_demo(location: str | Path) -> Iterator[tuple[dict[str, Any], Path]]:
     yield outcome, linear.draw_classes(Path(outcome["output"]), "LDA of Iris")
     outcome = _fit(folder, "digits", _digits(), "tsne", TSNESettings())
     yield outcome, maps.draw_map(Path(outcome["output"]), "t-SNE of 1,797 handwritten digits")
+    outcome = _fit(folder, "roll", _swiss_roll(), "lle", LLESettings())
+    yield outcome, maps.draw_unrolled(folder / "roll.zarr", Path(outcome["output"]), "A Swiss roll")
 
 
 def _fit(
@@ -89,3 +92,10 @@ def _digits() -> dict[str, Array]:
 
     digits = load_digits()
     return {"X": digits.images.astype(np.uint8), "labels": digits.target}
+
+
+def _swiss_roll() -> dict[str, Array]:
+    from sklearn.datasets import make_swiss_roll
+
+    points, angles = make_swiss_roll(3000, random_state=0)
+    return {"X": points, "labels": angles}

@@ -20,7 +20,9 @@ class StoredGraph(NamedTuple):
     fingerprints: dict[Path, str]
 
 
-def open_graph(location: str, source: Input, missing: str, wanted: KNNSettings) -> StoredGraph:
+def open_graph(
+    location: str, source: Input, missing: str, wanted: KNNSettings, least: int
+) -> StoredGraph:
     path = local_path(location)
     require_store(path)
     record = results.read_record(path)
@@ -41,10 +43,10 @@ def open_graph(location: str, source: Input, missing: str, wanted: KNNSettings) 
         settings["missing"] == "mean" and missing == "skip" and not source.marks_skipped_rows
     ):
         raise InputError(f"{start} was made with --missing {settings['missing']}. Pass that too.")
-    if settings["neighbors"] < wanted.neighbors:
+    if settings["neighbors"] < least:
         raise InputError(
             f"{start} has {count_text(settings['neighbors'], 'neighbour')} a row, and this job "
-            f"needs {wanted.neighbors}. Run knn with --neighbors {wanted.neighbors}."
+            f"needs {least}. Run knn with --neighbors {least}."
         )
     results.require_members(path, record)
     indices, distances = (
@@ -53,7 +55,7 @@ def open_graph(location: str, source: Input, missing: str, wanted: KNNSettings) 
     marks = {
         each.path: take_inventory(each, Absence.DAMAGE).fingerprint for each in (indices, distances)
     }
-    neighbours = StoredNeighbours(indices, distances, wanted.neighbors)
+    neighbours = StoredNeighbours(indices, distances, min(wanted.neighbors, settings["neighbors"]))
     return StoredGraph(path, neighbours, record["metrics"], marks)
 
 

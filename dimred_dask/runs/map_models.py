@@ -94,8 +94,9 @@ class PlacingJob(searching.SearchingJob):
         self.anchors, self.model_bytes = len(held.anchor_rows), held.nbytes
         self.width = len(held.reduction.components) if held.reduction else 0
         chosen = settings_from(METHOD_SETTINGS[record["method"]], settings)
-        rows = self.stored.table.shape[0]
-        self.mapper = find_map_method(record["method"])(chosen, rows, settings["seed"])
+        self.mapper = find_map_method(record["method"])(
+            chosen, (self.stored.table.shape[0], self.source.table.shape[1]), settings["seed"]
+        )
         count = min(self.mapper.placing.neighbors, self.anchors)
         self.search = replace(self.mapper.placing, neighbors=count, recall=1)
         if self.width:
@@ -106,7 +107,7 @@ class PlacingJob(searching.SearchingJob):
 
     def plan(self, capacity: Capacity) -> dict[str, Any]:
         table, queries = self.stored.table, self.source.table.shape[0]
-        task = self.mapper.needs(0, table.block_bytes(table.shape) // table.shape[0]).task
+        task = self.mapper.needs(0, searching.row_bytes(table)).task
         routes = [
             replace(
                 route,
@@ -134,7 +135,8 @@ class PlacingJob(searching.SearchingJob):
         anchors = only_anchors(stored, runner.call(attrgetter(ANCHORS), model), self.anchors)
         with runner.announcing_compiler():
             shelved = shelve(anchors, new, self.search, route, self.mapper.seed, scratch / "search")
-            placer = self.mapper.placer(anchors, new, find_neighbours(shelved), scratch / "map")
+            prepared = self.mapper.prepare_placing(anchors, scratch / "map")
+            placer = self.mapper.placer(prepared, new, find_neighbours(shelved), scratch / "map")
         outputs = partial(map_rows, self.mapper.blanks, placer)
         members = runner.call(attrgetter("members"), model)
         return {

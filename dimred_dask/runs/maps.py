@@ -12,7 +12,7 @@ from dask.delayed import Delayed
 
 from dimred_dask.cluster.resources import Capacity
 from dimred_dask.cluster.runner import Runner
-from dimred_dask.errors import InputError
+from dimred_dask.errors import InputError, TooLargeError
 from dimred_dask.methods import find_map_method
 from dimred_dask.methods.knn.routes import SearchRoute
 from dimred_dask.methods.knn.search import find_neighbours
@@ -33,7 +33,7 @@ from dimred_dask.runs.feed import Feed
 from dimred_dask.runs.graphs import open_graph
 from dimred_dask.runs.map_models import PLACING_BYTES, save_map
 from dimred_dask.runs.models import FOLDER, REFERENCE
-from dimred_dask.runs.plan import room_to_solve
+from dimred_dask.runs.plan import WORKER_BYTES, room_to_solve
 from dimred_dask.runs.reducing import Reducing
 from dimred_dask.settings import InputSettings, KNNSettings
 from dimred_dask.storage.publish import Staging
@@ -48,6 +48,7 @@ WORK_A_ROW = 10_000  # a row of a map takes as long as so many bytes of a linear
 class Read(NamedTuple):
     """All that the later stages need of the rows."""
 
+    drawn: int
     anchors: Delayed
     counts: Counts
     prepared: Any
@@ -68,14 +69,20 @@ class MapJob(searching.SearchingJob):
         table = self.source.table
         self.method, self.chosen, self.seed = method, settings, seed
         self.settings = asdict(settings) | self.settings | {"seed": seed}
-        self.mapper = find_map_method(method)(settings, table.shape[0], seed)
+        self.mapper = find_map_method(method)(settings, table.shape, seed)
         self.empty = self.mapper.members(0, float_type(table.dtype))
         self.members = [*self.empty, "skipped", FOLDER, *self.companions]
         self.width = self.mapper.reduced_width(*table.shape, table.is_sparse)
         self.size += WORK_A_ROW * table.shape[0]
         self.graph = None
         if settings.graph:
-            self.graph = open_graph(settings.graph, self.source, self.missing, self.mapper.search)
+            self.graph = open_graph(
+                settings.graph,
+                self.source,
+                self.missing,
+                self.mapper.search,
+                self.mapper.graph_neighbors,
+            )
             self.settings["graph"] = str(self.graph.path)
             self.protected.append(self.graph.path)
             self.fingerprints |= self.graph.fingerprints
@@ -90,7 +97,12 @@ class MapJob(searching.SearchingJob):
         self.chosen_plan = searching.plan_search(feed, self._routes(feed), capacity)
         self.route = searching.route_of(self.chosen_plan)
         described = searching.describe_search(self.chosen_plan, *earlier)
-        return described | self._describe(self.route.rows) | {"reduced_columns": self.width or None}
+        self.memory, self.room = described["projected_memory"], room_to_solve(capacity)
+        return (
+            described
+            | self._describe(self.route.rows, not self.mapper.depends_on_rows)
+            | {"reduced_columns": self.width or None}
+        )
 
     def execute(self, runner: Runner, staging: Staging) -> dict[str, Any]:
         table = self.source.table
@@ -102,8 +114,7 @@ class MapJob(searching.SearchingJob):
                 folder = staging.scratch if self.chosen.no_reference else staging.result / FOLDER
                 zarr.create_group(folder)
                 reduction, feed = self.reducing.run(runner, staging, folder / REFERENCE, self.seed)
-            read = self._read(runner, staging, feed)
-            solution, metrics = self._solve(runner, read)
+            read, solution, metrics = self._lay_out(runner, staging, feed)
         members = runner.call(attrgetter("members"), solution)
         outputs = partial(map_rows, self.mapper.blanks, read.placer)
         metrics |= self.write_runs(
@@ -112,17 +123,43 @@ class MapJob(searching.SearchingJob):
         digest, fitted = runner.fetch(
             save_map, solution, read.anchors, reduction, self.source.feature_names, staging.result
         )
-        drawn = runner.fetch(attrgetter("draw.size"), read.anchors)
-        return {"metrics": metrics | fitted, "model": digest, "plan": self._describe(drawn)}
+        metrics |= fitted
+        memory = WORKER_BYTES + self.mapper.solve_bytes(metrics)
+        plan = self._describe(read.drawn) | {"projected_memory": max(self.memory, memory)}
+        return {"metrics": metrics, "model": digest, "plan": plan}
 
-    def _describe(self, drawn: int) -> dict[str, Any]:
+    def _lay_out(
+        self, runner: Runner, staging: Staging, feed: Feed
+    ) -> tuple[Read, Delayed, dict[str, Any]]:
+        """A solve that finds itself too large has not started, and is tried with fewer rows."""
+        drawn = None
+        while True:
+            read = self._read(runner, staging, feed, drawn)
+            try:
+                return read, *self._solve(runner, read)
+            except TooLargeError as error:
+                drawn = int(SHRINKING**2 * read.drawn / error.args[0])
+                if (
+                    drawn < min(LEAST_SAMPLE_ROWS // 4, read.drawn)
+                    or drawn <= 2 * self.mapper.search.neighbors
+                ):
+                    raise InputError(
+                        "Too little memory for the solve, even on a sample. Raise --memory-limit."
+                    ) from None
+                runner.progress.note(f"the solve would not fit: trying a sample of {drawn:,} rows")
+
+    def _describe(self, drawn: int, is_final: bool = True) -> dict[str, Any]:
         is_all = drawn == self.source.table.shape[0]
-        return {"route": ALL_ROWS if is_all else SAMPLE, "laid_out_rows": drawn}
+        return {
+            "route": ALL_ROWS if is_all else SAMPLE,
+            "laid_out_rows": drawn,
+            "may_shrink": not is_final,
+        }
 
     def _routes(self, feed: Feed) -> Iterator[SearchRoute]:
         """For all rows, and then for ever smaller samples."""
         table, search = feed.table, self.mapper.search
-        total, row_bytes = table.shape[0], table.block_bytes(table.shape) // table.shape[0]
+        total, row_bytes = table.shape[0], searching.row_bytes(table)
         rows, least = min(total, MOST_ANCHORS), max(LEAST_SAMPLE_ROWS, 10 * search.neighbors)
         while True:
             needs = self.mapper.needs(rows, row_bytes)
@@ -142,30 +179,29 @@ class MapJob(searching.SearchingJob):
             if (rows := int(SHRINKING * rows)) < least:
                 return
 
-    def _read(self, runner: Runner, staging: Staging, feed: Feed) -> Read:
-        """Blocks that were kept in memory go when this returns."""
-        rows, scratch = feed.rows(runner, staging, self.chosen_plan), staging.scratch
-        if not (self.width or self.chosen.no_reference):
+    def _read(self, runner: Runner, staging: Staging, feed: Feed, drawn: int | None) -> Read:
+        """Blocks that were kept in memory go when this returns. `drawn` is None at first."""
+        rows = feed.rows(runner, staging, self.chosen_plan)
+        if drawn is None and not (self.width or self.chosen.no_reference):
             self.write_reference(runner, staging, rows.values)
-        rows = rows.with_means_filled()
-        room = room_to_solve(self.chosen_plan.capacity)
-        drawn = self.mapper.affordable_anchors(rows, self.route.rows, room)
+        rows, row_bytes = rows.with_means_filled(), searching.row_bytes(feed.table)
+        drawn = drawn or self.mapper.affordable_anchors(rows, self.route.rows, self.room, row_bytes)
+        scratch = staging.scratch / str(drawn)
         anchors = choose_anchors(rows, drawn, self.seed)
         draw, counts = runner.fetch(attrgetter("draw", "counts"), anchors)
         if not counts.anchors:
             raise InputError("No sampled row is complete. Use --missing mean, or more memory.")
         fitted = only_anchors(rows, runner.call(attrgetter("rows"), anchors), counts.anchors)
-        prepared, neighbours, placer = None, None, None
+        prepared, neighbours, placer = self.mapper.prepare(fitted, scratch / "map"), None, None
         if counts.anchors > 1:
-            prepared = self.mapper.prepare(fitted, scratch / "map")
             neighbours = self._stored_neighbours(runner, anchors, counts) or self._shelve(
                 fitted, None, self.mapper.search, scratch / "anchors"
             )
         if counts.others:
             others = only_others(rows, draw)
             shelved = self._shelve(fitted, others, self.mapper.placing, scratch / "others")
-            placer = self.mapper.placer(fitted, others, find_neighbours(shelved), scratch / "map")
-        return Read(anchors, counts, prepared, neighbours, placer)
+            placer = self.mapper.placer(prepared, others, find_neighbours(shelved), scratch / "map")
+        return Read(drawn, anchors, counts, prepared, neighbours, placer)
 
     def _shelve(self, fitted: Rows, others: Rows | None, search: KNNSettings, to: Path) -> Shelved:
         count = min(search.neighbors, fitted.count - (others is None))
@@ -213,4 +249,4 @@ class MapJob(searching.SearchingJob):
         }
         if self.graph is not None:
             metrics["used_graph"] = not isinstance(neighbours, FoundNeighbours)
-        return self.mapper.solve(read.prepared, read.anchors, neighbours), metrics
+        return self.mapper.solve(read.prepared, read.anchors, neighbours, self.room), metrics

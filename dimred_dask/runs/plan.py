@@ -23,6 +23,7 @@ LEAST_BLOCK_BYTES = 1_000_000
 ROW_BYTES = 64  # codes, masks and sort orders that a task makes for each row
 IDLE_BYTES = 150_000_000  # a worker with its libraries loaded
 NUMBA_BYTES = 110_000_000
+WORKER_BYTES = IDLE_BYTES + NUMBA_BYTES
 USABLE_SHARE = 0.85  # Dask's nanny ends a worker at 0.95 of its limit
 KEPT_SHARE = 0.5  # Dask starts to spill at 0.6, and blocks do not spread evenly
 
@@ -186,7 +187,7 @@ def row_layout(table: Table) -> Layout:
 
 def room_to_solve(capacity: Capacity) -> int:
     """What one large task may take, on a worker that has run kernels and holds no blocks."""
-    return int(USABLE_SHARE * capacity.memory) - IDLE_BYTES - NUMBA_BYTES
+    return int(USABLE_SHARE * capacity.memory) - WORKER_BYTES
 
 
 def _fits(memory: int, capacity: Capacity) -> bool:

@@ -33,6 +33,10 @@ OUTPUT_BYTES = 16_000_000  # of the keys that one writing task reads
 SECOND_DIMENSIONS = {"indices": "neighbor", "distances": "neighbor", "embedding": "component"}
 
 
+def row_bytes(table: Table) -> int:
+    return max(1, table.block_bytes(table.shape) // table.shape[0])
+
+
 def search_routes(
     table: Table, settings: KNNSettings, rows: int | None = None, queries: int | None = None
 ) -> list[SearchRoute]:
@@ -113,13 +117,13 @@ class SearchingJob(BlockwiseJob):
         runner: Runner,
         staging: Staging,
         empty: dict[str, Array],
-        row_bytes: int,
+        work_bytes: int,
         outputs: Callable[..., Outputs],
         *shared: Delayed,
     ) -> dict[str, Any]:
         """Write `outputs(rows, *shared)` for runs of rows. `empty` gives the types and widths."""
         rows = self.source.table.shape[0]
-        step = min(rows, max(1, OUTPUT_BYTES // row_bytes, rows // 2000))
+        step = min(rows, max(1, OUTPUT_BYTES // work_bytes, rows // 2000))
         if self.missing == "skip":
             empty = empty | {"skipped": np.empty(0, bool)}
         targets = {

@@ -60,6 +60,8 @@ def _plan(plan: dict[str, Any]) -> dict[str, str]:
     route = plan["route"]
     if route == "sample":
         route = f"lay out a sample of {plan['laid_out_rows']:,} rows and place the others"
+    if plan.get("may_shrink"):
+        route += ", or fewer if a forecast from the rows shows that the solve would not fit"
     if plan.get("reduced_columns"):
         route += f", after PCA to {plan['reduced_columns']} columns"
     return {
@@ -103,6 +105,13 @@ def _map(metrics: dict[str, Any]) -> list[str]:
     facts = [count_text(metrics["components"], "dimension")]
     if "kl_divergence" in metrics:
         facts.append(f"KL {metrics['kl_divergence']:.3f}")
+    if "eigen_residual" in metrics:
+        facts.append(f"reconstruction cost {metrics['reconstruction_cost']:.3g}")
+        facts.append(f"eigen-residual {metrics['eigen_residual']:.1g}")
+    if metrics.get("pieces", 1) > 1:
+        facts.append(f"{metrics['pieces']:,} separate pieces")
+    if repaired := metrics.get("repaired_pieces"):
+        facts.append(f"closed classes opened in {count_text(repaired, 'piece')}")
     if "reduced_columns" in metrics:
         share = f"{metrics['reduced_variance']:.1%} of the variance"
         facts.append(f"from {metrics['reduced_columns']} principal components with {share}")

@@ -16,6 +16,7 @@ from dimred_jobs import (
     ingest,
     knn,
     lda,
+    lle,
     pca,
     predict,
     reconstruct,
@@ -24,7 +25,7 @@ from dimred_jobs import (
     tsne,
 )
 
-COMMANDS = (ingest, pca, lda, knn, tsne, transform, reconstruct, predict, score, info, demo)
+COMMANDS = (ingest, pca, lda, knn, tsne, lle, transform, reconstruct, predict, score, info, demo)
 
 
 class _Group(click.Group):

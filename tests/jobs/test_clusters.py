@@ -136,6 +136,14 @@ def test_one_map_on_any_workers_and_within_the_projection(tmp_path, source):
     )
 
 
+def test_lle_on_any_workers_and_within_the_projection(tmp_path, source):
+    write_store(source, correlated(6000, 30, dtype="f4"), chunks=(1000, 30))
+    dimred("lle", source, tmp_path / "one", "--workers", 1, "--threads", 3)
+    within_limit("lle", source, tmp_path / "two", "--workers", 2, "--threads", 1, limit="1GB")
+    assert arrays(tmp_path / "one") == arrays(tmp_path / "two")
+    assert "eigen-residual" in dimred("info", tmp_path / "two").stdout
+
+
 def test_wide_within_a_gigabyte(source, out):
     values = correlated(40, 70_000)
     within_limit("pca", write_store(source, values), out, limit="1GB")

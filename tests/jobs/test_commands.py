@@ -21,7 +21,7 @@ def table(source):
 def test_demo_runs_twice_and_draws(tmp_path):
     for _ in range(2):
         assert "99.4% of the variance" in dimred("demo", cwd=tmp_path).stdout
-    for name in ("points-pca.png", "iris-lda.png", "digits-tsne.png"):
+    for name in ("points-pca.png", "iris-lda.png", "digits-tsne.png", "roll-lle.png"):
         assert imread(tmp_path / "demo" / name).std() > 0.05
     assert "holds other files" in dimred("demo", tmp_path, status=2).stderr
 

@@ -7,8 +7,8 @@ from scipy.spatial.distance import cdist, squareform
 from sklearn.manifold._t_sne import _joint_probabilities_nn, _kl_divergence
 from sklearn.neighbors import NearestNeighbors
 
+from dimred_dask.numerics.crew import Crew
 from dimred_dask.numerics.tsne import affinities, mesh
-from dimred_dask.numerics.tsne.crew import Crew
 from dimred_dask.numerics.tsne.layout import Layout
 
 # Of the root mean square force, as docs/tsne.md states them.

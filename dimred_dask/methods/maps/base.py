@@ -16,6 +16,8 @@ from dimred_dask.methods.rows import Rows
 from dimred_dask.numerics.blocks import Array
 from dimred_dask.settings import KNNSettings
 
+SAME_ROW = 1e-4  # of the distance to the second neighbour
+
 
 class Solution(NamedTuple):
     members: Outputs  # of the result, for the anchors
@@ -36,24 +38,30 @@ class Needs(NamedTuple):
 
 
 class MapMethod(ABC):
-    """Made from its settings, the number of rows and the seed. Refuses impossible settings."""
+    """Made from its settings, the input's shape and the seed. Refuses impossible settings."""
 
     blanks: ClassVar[dict[str, Any]] = {"embedding": np.nan}  # what a skipped row gets
+    depends_on_rows = False  # whether only the rows' values show how many can be laid out
 
     search: KNNSettings  # among the anchors
     placing: KNNSettings  # of other rows in the fit; `transform` searches exactly
-    fewest_neighbors: int  # that copies may leave to a row of a stored graph
+    graph_neighbors: int  # that a stored graph must have
+    fewest_neighbors: int  # of those, that copies must leave to each row
 
-    def __init__(self, settings: Any, rows: int, seed: int) -> None:
+    def __init__(self, settings: Any, shape: tuple[int, int], seed: int) -> None:
         self.settings, self.seed = settings, seed
 
     def reduced_width(self, rows: int, columns: int, is_sparse: bool) -> int:
         """The principal components on which to search, or 0."""
         return 0
 
-    def affordable_anchors(self, rows: Rows, most: int, memory: int) -> int:
-        """For a method whose needs show only in the data. `memory` is what a solve may take."""
+    def affordable_anchors(self, rows: Rows, most: int, room: int, row_bytes: int) -> int:
+        """`room` is the memory that the solve may take."""
         return most
+
+    def solve_bytes(self, metrics: dict[str, Any]) -> int:
+        """Where that shows only in the solve."""
+        return 0
 
     @abstractmethod
     def needs(self, anchors: int, row_bytes: int) -> Needs: ...
@@ -62,17 +70,26 @@ class MapMethod(ABC):
     def prepare(self, rows: Rows, scratch: Path) -> Any:
         """All that `solve` and `placer` need of the anchors' values."""
 
-    @abstractmethod
-    def solve(self, prepared: Any, anchors: Delayed, neighbours: Neighbours) -> Delayed:
-        """Gives a `Solution`."""
+    def prepare_placing(self, rows: Rows, scratch: Path) -> Any:
+        """All that `placer` alone needs of them."""
+        return self.prepare(rows, scratch)
 
     @abstractmethod
-    def placer(self, anchors: Rows, others: Rows, graph: Graph, scratch: Path) -> Placer:
+    def solve(self, prepared: Any, anchors: Delayed, neighbours: Neighbours, room: int) -> Delayed:
+        """Gives a `Solution`, or raises TooLargeError."""
+
+    @abstractmethod
+    def placer(self, prepared: Any, others: Rows, graph: Graph, scratch: Path) -> Placer:
         """`graph` holds the other rows' nearest anchors."""
 
     def members(self, rows: int, dtype: np.dtype[Any]) -> Outputs:
         """All zero."""
         return {"embedding": np.zeros((rows, self.settings.components), dtype)}
+
+
+def is_same_row(distances: Array) -> Array:
+    """Whether a row is its nearest anchor, to rounding. It then takes that anchor's place."""
+    return distances[:, 0] <= SAME_ROW * distances[:, min(1, distances.shape[1] - 1)]
 
 
 def map_rows(

@@ -14,7 +14,7 @@ from dimred_dask.errors import DimredError, InputError, count_text
 from dimred_dask.methods.base import Outputs
 from dimred_dask.methods.knn.graph import Graph
 from dimred_dask.methods.knn.sampling import draw_sample, stack
-from dimred_dask.methods.maps.base import MapMethod, Needs, Placer, Solution
+from dimred_dask.methods.maps.base import MapMethod, Needs, Placer, Solution, is_same_row
 from dimred_dask.methods.maps.neighbours import RUN_VALUES, Neighbours
 from dimred_dask.methods.rows import Rows
 from dimred_dask.methods.tsne import bands
@@ -42,8 +42,9 @@ class Prepared(NamedTuple):
 class TSNE(MapMethod):
     settings: TSNESettings
 
-    def __init__(self, settings: TSNESettings, rows: int, seed: int) -> None:
-        super().__init__(settings, rows, seed)
+    def __init__(self, settings: TSNESettings, shape: tuple[int, int], seed: int) -> None:
+        super().__init__(settings, shape, seed)
+        rows = shape[0]
         if rows < 2:
             raise InputError("t-SNE needs at least 2 rows, and the input has 1.")
         most = min(rows - 1, MOST_NEIGHBORS // NEIGHBOURS_A_PERPLEXITY)
@@ -56,6 +57,7 @@ class TSNE(MapMethod):
         count = min(rows - 1, math.ceil(NEIGHBOURS_A_PERPLEXITY * perplexity))
         self.search = KNNSettings(count, settings.metric, recall=RECALL)
         self.placing = KNNSettings(min(rows, placing.NEIGHBOURS), settings.metric, recall=RECALL)
+        self.graph_neighbors = count
         self.fewest_neighbors = min(count, math.ceil(2 * perplexity))
 
     def perplexity(self, rows: int) -> float:
@@ -88,7 +90,9 @@ class TSNE(MapMethod):
         placed = runner.call(_start, coordinates, self.settings, self.seed, stage="order rows")
         return Prepared(runner, rows.count, placed, scratch)
 
-    def solve(self, prepared: Prepared, anchors: Delayed, neighbours: Neighbours) -> Delayed:
+    def solve(
+        self, prepared: Prepared, anchors: Delayed, neighbours: Neighbours, room: int
+    ) -> Delayed:
         runner, count, placed, folder = prepared
         perplexity = self.perplexity(count)
         job = bands.Bands(folder, count, neighbours, perplexity, self.settings.metric == "cosine")
@@ -99,7 +103,12 @@ class TSNE(MapMethod):
         steps = -(-schedule.iterations // layout.REPORT_EVERY)
         return runner.call_alone("lay out", steps, _lay_out, job, placed, schedule)
 
-    def placer(self, anchors: Rows, others: Rows, graph: Graph, scratch: Path) -> Placer:
+    def prepare_placing(self, rows: Rows, scratch: Path) -> None:
+        return None
+
+    def placer(
+        self, prepared: Prepared | None, others: Rows, graph: Graph, scratch: Path
+    ) -> Placer:
         return partial(_place, graph)
 
 
@@ -141,4 +150,6 @@ def _place(graph: Graph, run: slice, members: Outputs) -> Outputs:
     rows = ~found["skipped"]
     squares = bands.squares_of(found["distances"][rows], graph.space.is_cosine)
     embedding[rows] = placing.place(found["indices"][rows], squares, positions)
+    is_same = is_same_row(found["distances"])
+    embedding[is_same] = positions[found["indices"][is_same, 0]]
     return {"embedding": embedding}

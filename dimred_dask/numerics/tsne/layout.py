@@ -8,9 +8,9 @@ import numpy as np
 
 from dimred_dask.numerics.blocks import Array, spans
 from dimred_dask.numerics.compiled import lean_kernel
+from dimred_dask.numerics.crew import Crew
 from dimred_dask.numerics.tsne.affinities import Band, Edges
 from dimred_dask.numerics.tsne.attraction import attract, edge_costs
-from dimred_dask.numerics.tsne.crew import Crew
 from dimred_dask.numerics.tsne.mesh import Mesh
 from dimred_dask.numerics.tsne.tree import Tree
 

@@ -12,7 +12,7 @@ from scipy import fft
 
 from dimred_dask.numerics.blocks import Array, spans
 from dimred_dask.numerics.compiled import LANES, lean_kernel
-from dimred_dask.numerics.tsne.crew import Crew
+from dimred_dask.numerics.crew import Crew
 from dimred_dask.numerics.tsne.lanes import SPLINE, TAPS, add_charge, field_at
 
 SPACING = 0.5

@@ -11,7 +11,6 @@ from dimred_dask.numerics.tsne.affinities import conditional
 
 NEIGHBOURS, PERPLEXITY = 15, 5
 STARTS, STEPS = 6, 10
-SAME_ROW = 1e-6  # of the squared distance to the second neighbour
 TILE_ROWS = 2048
 
 
@@ -20,8 +19,6 @@ def place(indices: Array, squares: Array, positions: Array) -> Array:
     for tile in spans(len(indices), TILE_ROWS):
         around = np.moveaxis(positions[indices[tile]].astype(np.float64), 2, 0).copy()
         placed[tile] = _settle(around, conditional(squares[tile], PERPLEXITY)).T
-    is_same = squares[:, 0] <= SAME_ROW * squares[:, min(1, squares.shape[1] - 1)]
-    placed[is_same] = positions[indices[is_same, 0]]
     return placed
 
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from dimred_dask.numerics.blocks import Array, spans
 from dimred_dask.numerics.compiled import lean_kernel, summing_kernel
+from dimred_dask.numerics.crew import Crew
 from dimred_dask.numerics.neighbors.partition import select
-from dimred_dask.numerics.tsne.crew import Crew
 
 LEAF_ROWS, GROUP_LEVELS = 8, 2  # a group is a node so many levels above the leaves
 # By dimensions: a node acts as one point if its radius is less than this share of its distance.

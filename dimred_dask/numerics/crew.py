@@ -1,4 +1,4 @@
-"""Threads for the steps of a layout. No step's result depends on how many there are."""
+"""Threads for the steps of one large task. No step's result depends on how many there are."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor

@@ -1,0 +1,121 @@
+"""LLE's one large task: each piece of the graph is unrolled by itself."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from dimred_dask.cluster.runner import Station
+from dimred_dask.errors import TooLargeError
+from dimred_dask.methods.lle.store import RowStore
+from dimred_dask.methods.maps.base import Solution
+from dimred_dask.numerics.blocks import Array
+from dimred_dask.numerics.crew import Crew
+from dimred_dask.numerics.lle import pieces
+from dimred_dask.numerics.lle.bottom import Bottom, basis_size, bottom_vectors
+from dimred_dask.numerics.lle.weights import Rule
+from dimred_dask.settings import LLESettings
+from dimred_dask.storage.spill import read_spill
+
+EDGE_BYTES = 90  # the weights in several orders, and their pattern while it is analysed
+LEFTOVER_BYTES = 150_000_000  # freed by earlier stages, but kept by the allocator
+# A repaired piece is smoothed until each axis moves this share of its rows, not just a few.
+LEAST_SPREAD, SMOOTHING, MOST_REGULARIZATION = 0.25, 10, 1.0
+
+
+def working_bytes(rows: int, settings: LLESettings) -> int:
+    """Beside the factors."""
+    size = rows * (EDGE_BYTES * settings.neighbors + 8 * (2 * basis_size(settings.components) + 16))
+    return size + min(size, LEFTOVER_BYTES)
+
+
+@dataclass(frozen=True)
+class Unrolling:
+    store: RowStore
+    files: list[Path]  # runs of anchors, with their neighbours, distances and weights
+    settings: LLESettings
+    room: int
+    held: int  # beside the factors
+
+    def solve(self, station: Station) -> Solution:
+        weights, distances = self._read()
+        labels = pieces.find_pieces(distances)
+        classes, is_closed = pieces.closed_classes(distances)
+        listings = np.bincount(weights.indices, minlength=len(labels)) * is_closed[classes]
+        order, found, regularizations = np.argsort(labels, kind="stable"), [], []
+        with Crew(station.threads) as crew:
+            for rows, piece, lengths in _split(order, labels, weights, distances):
+                if is_closed[np.unique(classes[rows])].sum() == 1:
+                    found.append(self._bottom(piece, int(listings[rows].argmax()), crew))
+                else:
+                    bottom, regularization = self._repair(rows, lengths, crew)
+                    found.append(bottom)
+                    regularizations.append(regularization)
+        embedding = np.empty((len(labels), self.settings.components))
+        embedding[order] = pieces.arrange([bottom.vectors for bottom in found])
+        values = np.array([bottom.values for bottom in found])
+        metrics = {
+            "neighbors": min(self.settings.neighbors, len(labels) - 1),
+            "reconstruction_cost": float(np.bincount(labels) @ values.sum(axis=1) / len(labels)),
+            "eigen_residual": max(bottom.residual for bottom in found),
+            "pieces": len(found),
+            "repaired_pieces": len(regularizations),
+            "regularization": max(regularizations, default=self.settings.regularization),
+            "factor_bytes": max(bottom.factor_bytes for bottom in found),
+        }
+        extras = {"eigenvalues": (values, ("piece", "component"))}
+        return Solution({"embedding": embedding, "piece": labels}, metrics, extras)
+
+    def _read(self) -> tuple[Any, Any]:
+        runs = [read_spill(file).values() for file in self.files]
+        counts, indices, distances, weights = map(np.concatenate, zip(*runs, strict=True))
+        offsets = np.concatenate([[0], np.cumsum(counts)])
+        offsets = offsets.astype(np.int32 if offsets[-1] < 2**31 else np.int64)
+        # Sparse arithmetic would drop an edge of length 0.
+        distances = np.maximum(distances, np.finfo(np.float32).tiny)
+        shape = (len(counts), len(counts))
+        return (
+            sparse.csr_array((weights, indices, offsets), shape),
+            sparse.csr_array((distances, indices.copy(), offsets), shape),
+        )
+
+    def _bottom(self, weights: Any, pin: int, crew: Crew) -> Bottom:
+        return bottom_vectors(weights, pin, self.settings.components, self._admit, crew)
+
+    def _admit(self, factor_bytes: int) -> None:
+        if self.held + factor_bytes > self.room:
+            raise TooLargeError((self.held + factor_bytes) / self.room)
+
+    def _repair(self, rows: Array, distances: Any, crew: Crew) -> tuple[Bottom, float]:
+        """For a piece with several closed classes. Also returns the regularization that it took."""
+        graph, regularization = pieces.opened(distances), self.settings.regularization
+        classes, is_closed = pieces.closed_classes(graph)
+        pin = int(np.argmax(np.bincount(graph.indices, minlength=len(rows)) * is_closed[classes]))
+        weights, degrees = graph.astype(np.float64), np.diff(graph.indptr)
+        while True:
+            for degree in np.unique(degrees).tolist():
+                among = np.flatnonzero(degrees == degree)
+                entries = weights.indptr[among, None] + np.arange(degree)
+                lists, is_used = rows[weights.indices[entries]], np.ones(entries.shape, bool)
+                weights.data[entries] = self.store.weights(
+                    self.store, rows[among], lists, is_used, Rule(degree, regularization)
+                )
+            bottom = self._bottom(weights, pin, crew)
+            peaked = len(rows) * (bottom.vectors**4).sum(axis=0).max()
+            if peaked * LEAST_SPREAD <= 1 or regularization >= MOST_REGULARIZATION:
+                return bottom, regularization
+            regularization = min(SMOOTHING * regularization, MOST_REGULARIZATION)
+
+
+def _split(order: Array, labels: Array, *graphs: Any) -> Iterator[tuple[Any, ...]]:
+    """Each piece's rows, with its part of each graph."""
+    if not labels.any():
+        yield order, *graphs
+        return
+    graphs, start = tuple(graph[order][:, order] for graph in graphs), 0
+    for stop in np.cumsum(np.bincount(labels)).tolist():
+        yield order[start:stop], *(graph[start:stop, start:stop] for graph in graphs)
+        start = stop

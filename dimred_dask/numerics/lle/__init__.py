@@ -1,0 +1,2 @@
+"""Locally linear embedding: weights W that rebuild each row from its neighbours, and the bottom
+singular vectors of I - W."""
