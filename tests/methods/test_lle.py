@@ -196,7 +196,10 @@ def test_a_sample_is_solved_when_the_factors_would_not_fit(source, out, monkeypa
     plan, metrics = outcome["plan"], outcome["metrics"]
     assert plan["route"] == "sample" and metrics["factor_bytes"] < room
     assert plan["laid_out_rows"] == metrics["laid_out_rows"] == 20_000 - metrics["placed_rows"]
-    assert (recovered(read(out, "embedding"), truth) > [0.999, 0.8]).all()
+    embedding, anchors = read(out, "embedding"), read(out, "model/anchor_rows")
+    expected = LocallyLinearEmbedding(n_neighbors=12, random_state=0).fit_transform(values[anchors])
+    assert subspace_angles(embedding[anchors], expected).max() < 1e-3
+    assert recovered(embedding, truth)[0] > 0.999
 
 
 def test_a_solve_that_does_not_converge_publishes_nothing(source, out, monkeypatch):
