@@ -13,6 +13,10 @@ class InputError(DimredError, ValueError):
     exit_status = 2
 
 
+class TooLittleError(InputError):
+    """Too few rows are complete, or nothing varies."""
+
+
 class BusyError(DimredError):
     """Another run holds the output. The status is EX_TEMPFAIL: trying later may work."""
 

@@ -178,7 +178,7 @@ class TSNESettings(Settings):
         12, _number(1, 1000), "The factor on attraction in the first third of the steps."
     )
     exaggeration: float = setting(
-        1, _number(0.1, 1000), "The factor after that. More gives tighter clusters."
+        1, _number(0.5, 1000), "The factor after that. More gives tighter clusters."
     )
     start: str = setting("pca", _choice("pca", "random"), "The first layout.")
     no_reference: bool = _no_reference()

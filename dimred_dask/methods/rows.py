@@ -11,7 +11,7 @@ import numpy as np
 from dask.delayed import Delayed
 
 from dimred_dask.cluster.runner import Runner, map_blocks
-from dimred_dask.errors import InputError
+from dimred_dask.errors import InputError, TooLittleError
 from dimred_dask.numerics import missing
 from dimred_dask.numerics.blocks import Array, Block, float_type
 from dimred_dask.numerics.columns import column_moments, merge_column_moments
@@ -189,7 +189,7 @@ def _merge_present(merge: Callable[..., Any], *parts: Any) -> Any:
 
 def _require_rows(total: Any) -> Any:
     if total is None:
-        raise InputError("No row is left to fit: every one has a missing value or no label.")
+        raise TooLittleError("No row is left to fit: every one has a missing value or no label.")
     return total
 
 

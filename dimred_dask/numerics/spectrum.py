@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dimred_dask.errors import InputError
+from dimred_dask.errors import InputError, TooLittleError
 from dimred_dask.numerics import krylov
 from dimred_dask.numerics.blocks import Array
 from dimred_dask.numerics.columns import ColumnMoments
@@ -55,7 +55,7 @@ def check_finite(squares: float) -> None:
 def check_total(total: float) -> float:
     check_finite(total)
     if total <= 0:
-        raise InputError("Every column is constant (to within 1e-160), so nothing varies.")
+        raise TooLittleError("Every column is constant (to within 1e-160), so nothing varies.")
     return total
 
 

@@ -43,6 +43,7 @@ def open_graph(
         settings["missing"] == "mean" and missing == "skip" and not source.marks_skipped_rows
     ):
         raise InputError(f"{start} was made with --missing {settings['missing']}. Pass that too.")
+    least = min(least, record["metrics"]["rows"] - record["metrics"]["skipped_rows"] - 1)
     if settings["neighbors"] < least:
         raise InputError(
             f"{start} has {count_text(settings['neighbors'], 'neighbour')} a row, and this job "

@@ -135,8 +135,10 @@ class PlacingJob(searching.SearchingJob):
         anchors = only_anchors(stored, runner.call(attrgetter(ANCHORS), model), self.anchors)
         with runner.announcing_compiler():
             shelved = shelve(anchors, new, self.search, route, self.mapper.seed, scratch / "search")
+            graph, placer = find_neighbours(shelved).unitless(), None
+        if graph.parts:
             prepared = self.mapper.prepare_placing(anchors, scratch / "map")
-            placer = self.mapper.placer(prepared, new, find_neighbours(shelved), scratch / "map")
+            placer = self.mapper.placer(prepared, new, graph, scratch / "map")
         outputs = partial(map_rows, self.mapper.blanks, placer)
         members = runner.call(attrgetter("members"), model)
         return {

@@ -73,6 +73,7 @@ class MapJob(searching.SearchingJob):
         self.empty = self.mapper.members(0, float_type(table.dtype))
         self.members = [*self.empty, "skipped", FOLDER, *self.companions]
         self.width = self.mapper.reduced_width(*table.shape, table.is_sparse)
+        self.is_cosine = self.mapper.search.metric == "cosine"
         self.size += WORK_A_ROW * table.shape[0]
         self.graph = None
         if settings.graph:
@@ -90,8 +91,7 @@ class MapJob(searching.SearchingJob):
     def plan(self, capacity: Capacity) -> dict[str, Any]:
         feed, earlier = self.feed, []
         if self.width:
-            is_cosine = self.mapper.search.metric == "cosine"
-            self.reducing = Reducing(feed, self.width, is_cosine, capacity)
+            self.reducing = Reducing(feed, self.width, self.is_cosine, capacity)
             feed = self.reducing.planned()
             earlier = [self.reducing.fit_plan, self.reducing.write_plan]
         self.chosen_plan = searching.plan_search(feed, self._routes(feed), capacity)
@@ -187,7 +187,7 @@ class MapJob(searching.SearchingJob):
         rows, row_bytes = rows.with_means_filled(), searching.row_bytes(feed.table)
         drawn = drawn or self.mapper.affordable_anchors(rows, self.route.rows, self.room, row_bytes)
         scratch = staging.scratch / str(drawn)
-        anchors = choose_anchors(rows, drawn, self.seed)
+        anchors = choose_anchors(rows, drawn, self.is_cosine and not self.width, self.seed)
         draw, counts = runner.fetch(attrgetter("draw", "counts"), anchors)
         if not counts.anchors:
             raise InputError("No sampled row is complete. Use --missing mean, or more memory.")
@@ -200,7 +200,9 @@ class MapJob(searching.SearchingJob):
         if counts.others:
             others = only_others(rows, draw)
             shelved = self._shelve(fitted, others, self.mapper.placing, scratch / "others")
-            placer = self.mapper.placer(prepared, others, find_neighbours(shelved), scratch / "map")
+            placer = self.mapper.placer(
+                prepared, others, find_neighbours(shelved).unitless(), scratch / "map"
+            )
         return Read(drawn, anchors, counts, prepared, neighbours, placer)
 
     def _shelve(self, fitted: Rows, others: Rows | None, search: KNNSettings, to: Path) -> Shelved:
@@ -239,7 +241,7 @@ class MapJob(searching.SearchingJob):
             lone = self.mapper.members(1, self.empty["embedding"].dtype)
             return runner.call(Solution, lone, {}, {}), metrics
         if isinstance(neighbours, Shelved):
-            graph = find_neighbours(neighbours)
+            graph = find_neighbours(neighbours).unitless()
             neighbours, found = FoundNeighbours(graph), graph.metrics
         else:
             assert self.graph is not None

@@ -8,6 +8,7 @@ from dask.delayed import Delayed
 
 from dimred_dask.cluster.resources import Capacity
 from dimred_dask.cluster.runner import Runner
+from dimred_dask.errors import InputError, TooLittleError
 from dimred_dask.methods.base import Problem
 from dimred_dask.methods.maps.reduction import fit_reduction, reduced, reduction_routes
 from dimred_dask.runs.blockwise import write_blocks
@@ -40,7 +41,14 @@ class Reducing:
         plan, layout = self.fit_plan, self.write_plan.write
         assert plan.route is not None and layout is not None
         rows = self.feed.rows(runner, staging, plan)
-        reduction = fit_reduction(rows, self.problem, self.width, self.is_cosine, plan.route, seed)
+        try:
+            reduction = fit_reduction(
+                rows, self.problem, self.width, self.is_cosine, plan.route, seed
+            )
+        except TooLittleError as error:
+            raise InputError(
+                f"The PCA before the map failed; --pca 0 leaves it out. {error}"
+            ) from None
         values = rows.values if layout == plan.fit else self.feed.values(runner, staging, layout)
         del rows
         values = reduced(values, reduction, self.width, self.feed.missing)

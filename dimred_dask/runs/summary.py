@@ -108,10 +108,12 @@ def _map(metrics: dict[str, Any]) -> list[str]:
     if "eigen_residual" in metrics:
         facts.append(f"reconstruction cost {metrics['reconstruction_cost']:.3g}")
         facts.append(f"eigen-residual {metrics['eigen_residual']:.1g}")
+    if metrics.get("spread", 1) < 0.1:
+        facts.append(f"an axis moves only {metrics['spread']:.1%} of the rows")
     if metrics.get("pieces", 1) > 1:
         facts.append(f"{metrics['pieces']:,} separate pieces")
     if repaired := metrics.get("repaired_pieces"):
-        facts.append(f"closed classes opened in {count_text(repaired, 'piece')}")
+        facts.append(f"neighbourhoods widened in {count_text(repaired, 'piece')}")
     if "reduced_columns" in metrics:
         share = f"{metrics['reduced_variance']:.1%} of the variance"
         facts.append(f"from {metrics['reduced_columns']} principal components with {share}")

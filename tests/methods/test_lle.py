@@ -116,9 +116,10 @@ def test_two_far_arcs_are_both_unrolled_and_set_apart(tmp_path, source, out, com
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
-def test_three_neighbours_still_give_a_meaningful_answer(source, out, seed):
+@pytest.mark.parametrize("neighbors", [3, 4])
+def test_few_neighbours_still_give_a_meaningful_answer(source, out, seed, neighbors):
     values = np.random.default_rng(seed).random((1000, 3))
-    fit("lle", write_store(source, values), out, neighbors=3)
+    fit("lle", write_store(source, values), out, neighbors=neighbors)
     embedding = read(out, "embedding")
     assert trustworthiness(values, embedding) > 0.85
     assert stats.pearsonr(pdist(values), pdist(embedding)).statistic > 0.5
@@ -160,6 +161,19 @@ def test_new_rows_are_placed_as_by_scikit_learn(
         found = read(tmp_path / f"{name}.out", "embedding")
         np.testing.assert_allclose(found, expected.transform(values[rows]), atol=1e-10)
         block_bytes(7 * 8 * 64)
+
+
+@pytest.mark.parametrize("unit", [1e-170, 1e170])
+def test_extreme_units_change_nothing(tmp_path, unit):
+    placed = []
+    for name, scale in (("plain", 1), ("scaled", unit)):
+        values, new = (
+            write_store(tmp_path / f"{name}{n}", scale * s_curve(n, n)[0]) for n in (500, 20)
+        )
+        fit("lle", values, tmp_path / name)
+        apply("transform", tmp_path / name, new, tmp_path / f"{name}.out")
+        placed.append(read(tmp_path / f"{name}.out", "embedding"))
+    np.testing.assert_allclose(*placed, atol=1e-7)
 
 
 def test_skipped_rows_keep_their_places(tmp_path, source, out):

@@ -62,7 +62,7 @@ def test_impossible_settings_are_refused_before_any_work(tmp_path, source, out):
         ({"components": 50}, "-k must be from 1 to 3"),
         ({"perplexity": 500}, "--perplexity must be from 1 to 119 for 120 rows, not 500"),
         ({"perplexity": 0}, "--perplexity must be a number, 1 or more"),
-        ({"exaggeration": float("nan")}, "--exaggeration must be from 0.1 to 1000"),
+        ({"exaggeration": float("nan")}, "--exaggeration must be from 0.5 to 1000"),
         ({"graph": source, "pca": 5}, "not both"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -70,6 +70,41 @@ def test_impossible_settings_are_refused_before_any_work(tmp_path, source, out):
     with pytest.raises(InputError, match="at least 2 rows"):
         fit("tsne", write_store(tmp_path / "one", np.ones((1, 3))), out)
     assert not out.exists()
+
+
+@pytest.mark.parametrize("rows", [4000, 6000])
+def test_a_map_without_clusters_does_not_collapse(source, out, rows):
+    values = np.random.default_rng(0).standard_normal((rows, 10), "f4")
+    fit("tsne", write_store(source, values), out)
+    assert kept(values, read(out, "embedding")) > 0.27
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_multiples_are_copies_under_cosine(source, out, form):
+    values = np.random.default_rng(0).poisson(3, (300, 12)).astype("f4")
+    values[:100], values[100] = values[0] * np.arange(1, 101)[:, None], 0
+    outcome = fit("tsne", write_store(source, form(values)), out, metric="cosine")
+    assert (
+        outcome["metrics"]["copied_rows"] == 99
+        and not np.ptp(read(out, "embedding")[:100], 0).any()
+    )
+
+
+@pytest.mark.parametrize("method", ["knn", "tsne", "lle"])
+def test_a_batch_with_no_complete_row_is_skipped(tmp_path, source, out, method):
+    fit(method, write_store(source, blobs(100, 4, 1)[0]), out)
+    new = write_store(tmp_path / "new", np.full((3, 4), np.nan, "f4"))
+    outcome = apply("transform", out, new, tmp_path / "placed", missing="skip")
+    assert outcome["metrics"]["skipped_rows"] == 3 and read(tmp_path / "placed", "skipped").all()
+
+
+def test_a_graph_of_few_complete_rows_will_do(tmp_path, source, out):
+    values = blobs(500, 4, 2)[0]
+    values[50:] = np.nan
+    fit("knn", write_store(source, values), tmp_path / "graph", neighbors=49, missing="skip")
+    assert fit("tsne", source, out, graph=tmp_path / "graph", missing="skip")["metrics"][
+        "used_graph"
+    ]
 
 
 def test_exaggeration_tightens_clusters(tmp_path, source):
@@ -103,7 +138,7 @@ def test_copies_and_far_outliers_do_not_spoil_the_map(tmp_path, columns, far):
 def test_few_distinct_rows(tmp_path, source, out, distinct, columns):
     values = np.random.default_rng(0).random((5, columns))[np.arange(999) % distinct]
     if distinct == 1 and columns > 100:
-        with pytest.raises(InputError, match="nothing varies"):
+        with pytest.raises(InputError, match=r"--pca 0 .* nothing varies"):
             fit("tsne", write_store(source, values), out)
         return
     fit("tsne", write_store(source, values), out, perplexity=30)

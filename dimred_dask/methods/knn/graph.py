@@ -1,6 +1,6 @@
 """A finished search: the neighbours on scratch, read back by runs of rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,10 @@ class Graph:
     index_type: np.dtype[Any]
     space: Space
     metrics: dict[str, Any]
+
+    def unitless(self) -> "Graph":
+        """With distances in the search's own units, which always fit float32."""
+        return replace(self, space=self.space._replace(scale=1.0))
 
     def read(self, rows: slice) -> Outputs:
         """Indices and distances of some rows. A skipped row has -1 and NaN."""

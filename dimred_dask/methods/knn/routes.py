@@ -86,7 +86,8 @@ def offer_routes(
                 + 8 * 300 * stored.columns,
                 model_bytes=0,
                 resident_bytes=sample_rows * row_bytes,
-                later_task_bytes=max(building, searching) + PROBES * count * probe_bytes,
+                later_task_bytes=max(building, searching)
+                + PROBES * count * probe_bytes * (not is_exact),
                 advice="ask for fewer --neighbors" if 8 * count > row_bytes else "",
                 rows=rows,
                 region_rows=region_rows,

@@ -27,9 +27,9 @@ def find_neighbours(shelved: Shelved) -> Graph:
     measured = None if shelved.probes is None else _approximate(shelved)
     count = shelved.goal.neighbors
     metrics: dict[str, Any] = {"neighbors": count, "exact": measured is None, "recall": 1.0}
-    if measured is None:
+    if measured is None and shelved.asking_parts:
         _search(shelved, recall.EXACT, "exact search")
-    else:
+    elif measured is not None:
         metrics |= {
             "recall": measured.mean,
             "recall_error": measured.error,

@@ -11,6 +11,7 @@ import numpy as np
 from dask.delayed import Delayed
 
 from dimred_dask.cluster.runner import Runner, map_numbers
+from dimred_dask.errors import TooLittleError
 from dimred_dask.methods.knn.routes import PROBES, SearchRoute, check_neighbors, searches_exactly
 from dimred_dask.methods.knn.sampling import draw_sample
 from dimred_dask.methods.knn.shelves import Parts, Shelves, Tally, plan_parts
@@ -104,10 +105,8 @@ def shelve(
     if queries is not None:
         queries = queries.numbered()
         asking = Shelves(scratch / "new")
-        asking_parts = _sort(queries, asking, setup, route, "sort new rows")
-        _, asking_count = runner.fetch(_count, asking_parts)
-        grouping = map_numbers(partial(_group, asking), asking_count, asking_parts)
-        runner.drain("group new rows", grouping)
+        asking_count = _group_new(queries, asking, setup, route)
+        is_exact |= not asking_count
         if not is_exact:
             drawn = draw_sample(queries, 2 * PROBES, seed, "sample new rows")
     probes = None if is_exact else runner.call(_choose_probes, sample, drawn, setup, goal, seed)
@@ -152,6 +151,17 @@ def _bare_space(setup: Setup) -> Space:
 def _sort(rows: Rows, shelves: Shelves, setup: Delayed, route: SearchRoute, stage: str) -> Delayed:
     tallies = replace(rows, fan_in=64).reduce(stage, partial(_sort_block, shelves), add, setup)
     return rows.runner.call(plan_parts, tallies, 3 * route.region_rows // 2, route.region_bytes)
+
+
+def _group_new(queries: Rows, asking: Shelves, setup: Delayed, route: SearchRoute) -> int:
+    """Returns the number of parts: none if every new row is skipped."""
+    try:
+        parts = _sort(queries, asking, setup, route, "sort new rows")
+    except TooLittleError:
+        return 0
+    _, count = queries.runner.fetch(_count, parts)
+    queries.runner.drain("group new rows", map_numbers(partial(_group, asking), count, parts))
+    return count
 
 
 def _sort_block(shelves: Shelves, block: Block, rows: Array, setup: Setup) -> tuple[Tally]:

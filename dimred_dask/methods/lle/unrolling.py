@@ -15,20 +15,22 @@ from dimred_dask.methods.maps.base import Solution
 from dimred_dask.numerics.blocks import Array
 from dimred_dask.numerics.crew import Crew
 from dimred_dask.numerics.lle import pieces
-from dimred_dask.numerics.lle.bottom import Bottom, basis_size, bottom_vectors
+from dimred_dask.numerics.lle.bottom import Bottom, bottom_vectors, solver_bytes
 from dimred_dask.numerics.lle.weights import Rule
 from dimred_dask.settings import LLESettings
 from dimred_dask.storage.spill import read_spill
 
 EDGE_BYTES = 90  # the weights in several orders, and their pattern while it is analysed
 LEFTOVER_BYTES = 150_000_000  # freed by earlier stages, but kept by the allocator
+# With few neighbours, a class that is all but closed also takes an axis for a handful of rows.
+FEW_NEIGHBORS, COLLAPSED_SPREAD = 8, 0.1
 # A repaired piece is smoothed until each axis moves this share of its rows, not just a few.
 LEAST_SPREAD, SMOOTHING, MOST_REGULARIZATION = 0.25, 10, 1.0
 
 
 def working_bytes(rows: int, settings: LLESettings) -> int:
     """Beside the factors."""
-    size = rows * (EDGE_BYTES * settings.neighbors + 8 * (2 * basis_size(settings.components) + 16))
+    size = rows * EDGE_BYTES * settings.neighbors + solver_bytes(rows, settings.components)
     return size + min(size, LEFTOVER_BYTES)
 
 
@@ -46,14 +48,16 @@ class Unrolling:
         classes, is_closed = pieces.closed_classes(distances)
         listings = np.bincount(weights.indices, minlength=len(labels)) * is_closed[classes]
         order, found, regularizations = np.argsort(labels, kind="stable"), [], []
+        has_few = self.settings.neighbors < FEW_NEIGHBORS
         with Crew(station.threads) as crew:
             for rows, piece, lengths in _split(order, labels, weights, distances):
+                bottom = None
                 if is_closed[np.unique(classes[rows])].sum() == 1:
-                    found.append(self._bottom(piece, int(listings[rows].argmax()), crew))
-                else:
+                    bottom = self._bottom(piece, int(listings[rows].argmax()), crew)
+                if bottom is None or (has_few and bottom.spread < COLLAPSED_SPREAD):
                     bottom, regularization = self._repair(rows, lengths, crew)
-                    found.append(bottom)
                     regularizations.append(regularization)
+                found.append(bottom)
         embedding = np.empty((len(labels), self.settings.components))
         embedding[order] = pieces.arrange([bottom.vectors for bottom in found])
         values = np.array([bottom.values for bottom in found])
@@ -61,6 +65,7 @@ class Unrolling:
             "neighbors": min(self.settings.neighbors, len(labels) - 1),
             "reconstruction_cost": float(np.bincount(labels) @ values.sum(axis=1) / len(labels)),
             "eigen_residual": max(bottom.residual for bottom in found),
+            "spread": found[0].spread,
             "pieces": len(found),
             "repaired_pieces": len(regularizations),
             "regularization": max(regularizations, default=self.settings.regularization),
@@ -90,7 +95,7 @@ class Unrolling:
             raise TooLargeError((self.held + factor_bytes) / self.room)
 
     def _repair(self, rows: Array, distances: Any, crew: Crew) -> tuple[Bottom, float]:
-        """For a piece with several closed classes. Also returns the regularization that it took."""
+        """Widen the neighbourhoods. Also returns the regularization that it took."""
         graph, regularization = pieces.opened(distances), self.settings.regularization
         classes, is_closed = pieces.closed_classes(graph)
         pin = int(np.argmax(np.bincount(graph.indices, minlength=len(rows)) * is_closed[classes]))
@@ -104,8 +109,7 @@ class Unrolling:
                     self.store, rows[among], lists, is_used, Rule(degree, regularization)
                 )
             bottom = self._bottom(weights, pin, crew)
-            peaked = len(rows) * (bottom.vectors**4).sum(axis=0).max()
-            if peaked * LEAST_SPREAD <= 1 or regularization >= MOST_REGULARIZATION:
+            if bottom.spread >= LEAST_SPREAD or regularization >= MOST_REGULARIZATION:
                 return bottom, regularization
             regularization = min(SMOOTHING * regularization, MOST_REGULARIZATION)
 

@@ -14,7 +14,7 @@ from dask.delayed import Delayed
 from dimred_dask.cluster.runner import map_blocks
 from dimred_dask.methods.knn.sampling import Draw, stack
 from dimred_dask.methods.rows import Rows, row_numbers
-from dimred_dask.numerics.blocks import Array, Block, float_type
+from dimred_dask.numerics.blocks import Array, Block, dense, float_type
 from dimred_dask.numerics.neighbors.cells import row_digests
 from dimred_dask.storage.labels import UNLABELLED
 
@@ -39,10 +39,14 @@ class Anchors(NamedTuple):
         return np.where(runs >= 0, self.numbers[runs], -1)
 
 
-def choose_anchors(rows: Rows, count: int, seed: int) -> Delayed:
+def choose_anchors(rows: Rows, count: int, is_cosine: bool, seed: int) -> Delayed:
     total = rows.values.shape[0]
     draw = Draw(total, min(count, total), seed)
-    drawn = replace(rows, fan_in=64).numbered().reduce("find copies", partial(_digest, draw), stack)
+    drawn = (
+        replace(rows, fan_in=64)
+        .numbered()
+        .reduce("find copies", partial(_digest, draw, is_cosine), stack)
+    )
     return rows.runner.call(_distinct, draw, drawn)
 
 
@@ -57,10 +61,15 @@ def only_others(rows: Rows, draw: Draw) -> Rows:
     return replace(rows, codes=map_blocks(partial(_other_codes, draw), row_numbers(rows.values)))
 
 
-def _digest(draw: Draw, block: Block, rows: Array) -> tuple[Array, Array, Array]:
+def _digest(draw: Draw, is_cosine: bool, block: Block, rows: Array) -> tuple[Array, Array, Array]:
     is_drawn = draw.runs(rows) >= 0
     drawn: Any = (block if is_drawn.all() else block[is_drawn]).astype(float_type(block.dtype))
     values = drawn if isinstance(drawn, np.ndarray) else drawn.data
+    if is_cosine and values.size:
+        # Unlike a length, the largest value rounds alike for all exact multiples of a row.
+        largest = dense(abs(drawn).max(axis=1)).ravel()
+        largest[largest == 0] = 1
+        values /= largest[:, None] if values is drawn else np.repeat(largest, np.diff(drawn.indptr))
     values += 0  # -0 becomes 0
     return rows[is_drawn], row_digests(drawn), np.array([np.sum(~is_drawn)])
 

@@ -13,7 +13,7 @@ import numpy as np
 from dask.delayed import Delayed
 
 from dimred_dask.cluster.runner import deferred
-from dimred_dask.errors import InputError
+from dimred_dask.errors import InputError, TooLittleError
 from dimred_dask.methods.base import Fit, Problem, Route
 from dimred_dask.methods.pca.iteration import Iteration, Operator
 from dimred_dask.methods.pca.model import PCAModel
@@ -76,7 +76,9 @@ def _stage(name: str, rows: Rows, precision: Any) -> str:
 def _within(wanted: Wanted, fitted: int) -> Wanted:
     """Skipped rows lower the number of components that exist."""
     if fitted < (needed := max(2, wanted.number or 0)):
-        raise InputError(f"Only {fitted} of the rows are complete, and this fit needs {needed}.")
+        raise TooLittleError(
+            f"Only {fitted} of the rows are complete, and this fit needs {needed}."
+        )
     return wanted._replace(most=min(wanted.most, fitted))
 
 

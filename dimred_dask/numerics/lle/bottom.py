@@ -29,9 +29,20 @@ class Bottom(NamedTuple):
     residual: float  # the largest length of M v - value x v
     factor_bytes: int
 
+    @property
+    def spread(self) -> float:
+        """The least share of the rows that an axis moves: its participation ratio."""
+        return float(1 / (len(self.vectors) * (self.vectors**4).sum(axis=0).max()))
+
 
 def basis_size(count: int) -> int:
     return 2 * count + 6
+
+
+def solver_bytes(rows: int, count: int) -> int:
+    """Lanczos's basis and the vectors in several forms, or a dense solve of a few rows."""
+    basis = min(rows, basis_size(count))
+    return 8 * rows * (3 * basis + 16) + 64 * basis**2
 
 
 def bottom_vectors(
@@ -40,7 +51,7 @@ def bottom_vectors(
     """`pin` is a row of the closed class. `admit` is told the factors' bytes, and may raise."""
     rows = weights.shape[0]
     matrix = sparse.eye_array(rows, format="csr") - weights
-    if rows <= max(DENSE_ROWS, 2 * basis_size(count)):
+    if rows <= max(DENSE_ROWS, basis_size(count)):
         # A last, heavy row keeps the constant vector away from the bottom.
         heavy = np.vstack([matrix.toarray(), np.full(rows, abs(matrix).sum())])
         vectors, size = np.linalg.svd(heavy, full_matrices=False)[2][:0:-1][:count].T, 0

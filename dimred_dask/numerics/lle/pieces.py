@@ -41,7 +41,7 @@ def opened(distances: Any) -> Any:
     graph, most = distances, RETURNED_A_NEIGHBOUR * int(np.diff(distances.indptr).max())
     while True:
         classes, is_closed = closed_classes(graph)
-        if is_closed.sum() == 1:
+        if is_closed.sum() == 1 and graph is not distances:
             return graph
         edges = sparse.coo_array(graph.T - graph.T.multiply(graph.astype(bool)))
         edges.eliminate_zeros()

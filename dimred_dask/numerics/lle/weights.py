@@ -37,9 +37,18 @@ def _grams(rows: Block, neighbours: Block, count: int) -> Array:
         gaps = np.subtract(
             neighbours.reshape(len(rows), count, -1), rows[:, None], dtype=np.float64
         )
+        gaps *= _rescaling(gaps)
         return gaps @ gaps.transpose(0, 2, 1)
     rows, grams = rows.astype(np.float64), np.empty((rows.shape[0], count, count))
     gaps = [neighbours[rank::count] - rows for rank in range(count)]
+    scale = min(_rescaling(each.data) for each in gaps)
+    gaps = [each * scale for each in gaps]
     for one, other in combinations_with_replacement(range(count), 2):
         grams[:, one, other] = grams[:, other, one] = gaps[one].multiply(gaps[other]).sum(axis=1)
     return grams
+
+
+def _rescaling(values: Array) -> float:
+    """A power of two, so that squares stay in range and nothing is rounded."""
+    largest = max(values.max(initial=0), -values.min(initial=0))
+    return float(np.ldexp(1.0, min(-np.frexp(largest)[1], 1000) if largest else 1000))

@@ -21,6 +21,7 @@ GAIN_RISE, GAIN_FALL, LEAST_GAIN = 0.2, 0.8, 0.01
 # Most edges are weak and their pull changes slowly, so it is summed only every so many steps.
 WEAK_EVERY = 8
 ALWAYS_WEAK_ROWS = 4000
+NARROWEST = 1e-4
 REPORT_EVERY, COSTED_ROWS = 50, 10_000
 TASK_ROWS, STEP_ROWS = 8192, 1 << 16
 
@@ -71,6 +72,16 @@ class Layout:
         lows, highs = zip(*self.crew.each(move, spans(len(self.positions), STEP_ROWS)), strict=True)
         self.low, self.high = np.min(lows, axis=0), np.max(highs, axis=0)
 
+    def keep_open(self) -> None:
+        """Exaggeration shrinks a map without clusters until float32 cannot tell its points apart.
+        Forces are linear at that size, so enlarging everything alike changes nothing else."""
+        if 0 < (width := (self.high - self.low).max()) < NARROWEST:
+            middle, factor = (self.low + self.high) / 2, np.float32(10 * NARROWEST / width)
+            for places in (self.positions, self.low, self.high):
+                places -= middle
+            for lengths in (self.positions, self.low, self.high, self.speeds, self.weak):
+                lengths *= factor
+
     def divergence(self) -> float:
         """KL, from the edges of evenly spaced rows. Valid after `find_forces`."""
         rows, tasks = len(self.positions), self.strong_tasks + self.weak_tasks
@@ -95,6 +106,7 @@ def lay_out(
         for done in range(schedule.iterations + 1):
             if done in (0, early):
                 layout.gains[:], layout.speeds[:] = 1, 0
+            layout.keep_open()
             layout.find_forces(done % every == 0)
             if done == schedule.iterations or (done and done % REPORT_EVERY == 0):
                 history.append((done, layout.divergence()))
