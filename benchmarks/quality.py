@@ -81,7 +81,7 @@ def lle_angle(name: str, embedding: np.ndarray) -> float:
     """The widest angle, in radians, to the subspace that scikit-learn finds."""
     cached = DATA / f"{name}-lle.npy"
     if not cached.exists():
-        lle = LocallyLinearEmbedding(n_neighbors=12, eigen_solver="arpack", random_state=1)
+        lle = LocallyLinearEmbedding(n_neighbors=12, eigen_solver="arpack", random_state=0)
         np.save(cached, lle.fit_transform(np.concatenate(list(blocks(name)))))
     return float(scipy.linalg.subspace_angles(np.load(cached), embedding.astype("f8")).max())
 

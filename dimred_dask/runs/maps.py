@@ -167,7 +167,7 @@ class MapJob(searching.SearchingJob):
             for route in searching.search_routes(table, search, rows):
                 yield replace(
                     route,
-                    passes="4 to find copies, neighbours and a start",
+                    passes="about 6, and more to reduce or to place rows",
                     solve_bytes=max(route.solve_bytes, needs.solve) + ANCHOR_BYTES * rows,
                     resident_bytes=route.resident_bytes + 8 * ANCHOR_BYTES * rows,
                     later_task_bytes=max(route.later_task_bytes, needs.task),
