@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quality import quality_of
@@ -147,7 +147,7 @@ def run_case(name: str, case: Case, peer_python: str, repeats: int) -> None:
     apart(workload, case.workload)
     entrants = contenders(case, peer_python)
     # Untimed runs fill the page cache and Numba's.
-    for contender in entrants if len(entrants) > 1 else ():
+    for contender in entrants if case.peers else ():
         if contender is entrants[0] or (contender.name == NN_DESCENT and case.count < 50):
             measure(Contender("warm-up", contender.command))
     for repeat in range(repeats):
@@ -173,6 +173,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(CASES)}")
     parser.add_argument("--peer-python", default=sys.executable, help="has requirements.txt")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--no-peers", action="store_true", help="time dimred alone")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
@@ -180,7 +181,8 @@ def main() -> None:
         "| Case | Contender | Seconds | Relative | Peak GB | Quality |\n|---|---|--:|--:|--:|--:|"
     )
     for name in arguments.cases or CASES:
-        run_case(name, CASES[name], arguments.peer_python, arguments.repeats)
+        case = replace(CASES[name], peers=()) if arguments.no_peers else CASES[name]
+        run_case(name, case, arguments.peer_python, arguments.repeats)
     shutil.rmtree(OUTPUT, ignore_errors=True)
 
 

@@ -97,11 +97,11 @@ class PlacingJob(searching.SearchingJob):
         self.mapper = find_map_method(record["method"])(
             chosen, (self.stored.table.shape[0], self.source.table.shape[1]), settings["seed"]
         )
+        if self.width:
+            self.mapper.take_reduced_rows()
+            self.stored = replace(self.stored, missing=reduced_rule(self.stored.missing))
         count = min(self.mapper.placing.neighbors, self.anchors)
         self.search = replace(self.mapper.placing, neighbors=count, recall=1)
-        if self.width:
-            self.search = replace(self.search, metric="euclidean")
-            self.stored = replace(self.stored, missing=reduced_rule(self.stored.missing))
         self.empty = self.mapper.members(0, float_type(self.source.table.dtype))
         self.members = [*self.empty, "skipped", *self.companions]
 

@@ -73,7 +73,9 @@ class MapJob(searching.SearchingJob):
         self.empty = self.mapper.members(0, float_type(table.dtype))
         self.members = [*self.empty, "skipped", FOLDER, *self.companions]
         self.width = self.mapper.reduced_width(*table.shape, table.is_sparse)
-        self.is_cosine = self.mapper.search.metric == "cosine"
+        self.is_cosine = self.mapper.is_cosine
+        if self.width:
+            self.mapper.take_reduced_rows()
         self.size += WORK_A_ROW * table.shape[0]
         self.graph = None
         if settings.graph:
@@ -187,14 +189,14 @@ class MapJob(searching.SearchingJob):
         rows, row_bytes = rows.with_means_filled(), searching.row_bytes(feed.table)
         drawn = drawn or self.mapper.affordable_anchors(rows, self.route.rows, self.room, row_bytes)
         scratch = staging.scratch / str(drawn)
-        anchors = choose_anchors(rows, drawn, self.is_cosine and not self.width, self.seed)
+        anchors = choose_anchors(rows, drawn, self.mapper.is_cosine, self.seed)
         draw, counts = runner.fetch(attrgetter("draw", "counts"), anchors)
         if not counts.anchors:
             raise InputError("No sampled row is complete. Use --missing mean, or more memory.")
         fitted = only_anchors(rows, runner.call(attrgetter("rows"), anchors), counts.anchors)
         prepared, neighbours, placer = self.mapper.prepare(fitted, scratch / "map"), None, None
         if counts.anchors > 1:
-            neighbours = self._stored_neighbours(runner, anchors, counts) or self._shelve(
+            neighbours = self._stored_neighbours(runner, anchors, drawn, counts) or self._shelve(
                 fitted, None, self.mapper.search, scratch / "anchors"
             )
         if counts.others:
@@ -207,18 +209,15 @@ class MapJob(searching.SearchingJob):
 
     def _shelve(self, fitted: Rows, others: Rows | None, search: KNNSettings, to: Path) -> Shelved:
         count = min(search.neighbors, fitted.count - (others is None))
-        search = replace(
-            search, neighbors=count, metric="euclidean" if self.width else search.metric
-        )
-        return shelve(fitted, others, search, self.route, self.seed, to)
+        return shelve(fitted, others, replace(search, neighbors=count), self.route, self.seed, to)
 
     def _stored_neighbours(
-        self, runner: Runner, anchors: Delayed, counts: Counts
+        self, runner: Runner, anchors: Delayed, drawn: int, counts: Counts
     ) -> Neighbours | None:
         if self.graph is None:
             return None
         stored, fewest = self.graph.neighbours, self.mapper.fewest_neighbors
-        if counts.others:
+        if drawn < self.source.table.shape[0]:
             reason = "only a sample is laid out"
         elif self.mapper.search.exact and not self.graph.metrics["exact"]:
             reason = f"it is approximate, and {self.method} needs exact neighbours"

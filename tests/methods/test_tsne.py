@@ -107,6 +107,18 @@ def test_a_graph_of_few_complete_rows_will_do(tmp_path, source, out):
     ]
 
 
+@pytest.mark.parametrize("columns", [20, 150])
+def test_cosine_maps_the_unit_rows(tmp_path, columns):
+    unit = blobs(700, columns, 3)[0]
+    unit /= np.linalg.norm(unit, axis=1, keepdims=True)
+    scaled, costs = unit * np.random.default_rng(0).lognormal(0, 1, (700, 1)).astype("f4"), []
+    for metric, values in (("euclidean", unit), ("cosine", scaled)):
+        store = write_store(tmp_path / metric, values)
+        outcome = fit("tsne", store, tmp_path / f"{metric}.out", metric=metric, iterations=1)
+        costs.append(outcome["metrics"]["kl_divergence"])
+    assert costs[0] == pytest.approx(costs[1], 1e-4)
+
+
 def test_exaggeration_tightens_clusters(tmp_path, source):
     values, labels = blobs(600, 10, 4)
     write_store(source, values)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -54,6 +55,15 @@ class MapMethod(ABC):
     def reduced_width(self, rows: int, columns: int, is_sparse: bool) -> int:
         """The principal components on which to search, or 0."""
         return 0
+
+    def take_reduced_rows(self) -> None:
+        """The reduction has applied the metric, so its rows are compared by plain distance."""
+        self.search = replace(self.search, metric="euclidean")
+        self.placing = replace(self.placing, metric="euclidean")
+
+    @property
+    def is_cosine(self) -> bool:
+        return self.search.metric == "cosine"
 
     def affordable_anchors(self, rows: Rows, most: int, room: int, row_bytes: int) -> int:
         """`room` is the memory that the solve may take."""

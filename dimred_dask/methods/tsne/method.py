@@ -85,7 +85,7 @@ class TSNE(MapMethod):
         runner, columns = rows.runner, rows.values.shape[1]
         size = min(START_SAMPLE_ROWS, max(256, START_SAMPLE_BYTES // (8 * columns)))
         sample = draw_sample(rows, size, self.seed, "find axes")
-        space = runner.call(_leading_space, sample, self.settings.metric == "cosine", self.seed)
+        space = runner.call(_leading_space, sample, self.is_cosine, self.seed)
         coordinates = rows.reduce("project", _project, stack, space)
         placed = runner.call(_start, coordinates, self.settings, self.seed, stage="order rows")
         return Prepared(runner, rows.count, placed, scratch)
@@ -95,7 +95,7 @@ class TSNE(MapMethod):
     ) -> Delayed:
         runner, count, placed, folder = prepared
         perplexity = self.perplexity(count)
-        job = bands.Bands(folder, count, neighbours, perplexity, self.settings.metric == "cosine")
+        job = bands.Bands(folder, count, neighbours, perplexity, self.is_cosine)
         job.build(runner, anchors, runner.call(attrgetter("ranks"), placed))
         schedule = layout.Schedule(
             self.settings.iterations, self.settings.early_exaggeration, self.settings.exaggeration

@@ -176,12 +176,14 @@ class Search:
             mode,
             skips_self,
             float(reach),
+            0,
             scan.LEANING * max(reach, 0.0) ** 2,
         )
 
     def roughen(self) -> None:
         """Visit only cells that suit a cell's typical query, leaving the rest to leads."""
-        self.work = self.work._replace(leaning=scan.ROUGH_LEANING)
+        nearest = scan.NEAREST_CELLS * (self.queries.panels.shape[1] > scan.CROWDED_AXES)
+        self.work = self.work._replace(leaning=scan.ROUGH_LEANING, nearest_only=nearest)
 
     def cells_of(self, rows: Array) -> Array:
         return np.unique(

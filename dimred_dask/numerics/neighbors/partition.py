@@ -11,6 +11,8 @@ PILOT_ROWS = 48  # a split's direction is found on about this many rows
 LEAST_SPLIT = 16
 # Two means explain 75% of a uniform line. Much more shows a gap, which a cell should not span.
 GAP_SHARE = 0.9
+# In many dimensions every row stands apart along its own direction. So few rows must also be far.
+FEW_ROWS, OUTLIER_RATIO = 8, 4  # of squared distances
 SHELL_PILOTS = 11
 CORE_RATIO, HALO_RATIO = 9, 64  # of squared distances, to the median one
 
@@ -99,7 +101,10 @@ def split_into_cells(points: Any, rows: Any) -> Any:
         if len(part) >= LEAST_SPLIT:
             find_plane(points, part, max(PILOT_ROWS, len(part) // 16), middle, direction)
             sides(points, part, middle, direction, along)
-            cut = _gap_cut(along[: len(part)]) or _shell_cut(points, part, along)
+            cut = _gap_cut(along[: len(part)])
+            if min(cut, len(part) - cut) < FEW_ROWS and not _is_long(direction, points, part):
+                cut = 0
+            cut = cut or _shell_cut(points, part, along)
             cut = cut or _even_cut(along[: len(part)])
         if cut:
             select(along, part, cut)
@@ -125,6 +130,18 @@ def _gap_cut(along: Any) -> int:
         if between > GAP_SHARE * (squares - total**2 / size):
             return below
     return 0
+
+
+@kernel
+def _is_long(direction: Any, points: Any, rows: Any) -> bool:
+    """Whether it is much longer than the way from one of these rows to another usually is."""
+    square, shorter = 0.0, 0
+    for value in direction:
+        square += value * value
+    for pair in range(3):
+        gap = squared_distance(points[rows[pair]], points[rows[-1 - pair]])
+        shorter += OUTLIER_RATIO * gap < square
+    return shorter >= 2
 
 
 @kernel

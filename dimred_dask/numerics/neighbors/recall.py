@@ -17,9 +17,10 @@ EXACT_WORTH = 0.6  # if approximation visits more of exact search's cells, it do
 LOST_A_SLAB = 0.03  # of the neighbours that may be missed
 PAIRS_FOR_SHARES, SHARE_MARGIN, LEAST_SHARE = 3000, 1.02, 0.01
 COUNTED_EVERY = 8  # visits are counted for one probe in so many
-# Leads are followed from a search with this recall, and cost about as much as so many visits.
-RECALL_BEFORE_LEADS, LEAD_VISITS = 0.6, 300
-LEAD_RISK = 4  # they may run out, so the search before them must be this much the cheaper
+# Leads are followed from a search with this recall, unless it would make more visits than these.
+RECALL_BEFORE_LEADS, VISITS_BEFORE_LEADS = 0.65, 40
+LEAD_VISITS = 400  # about what a round costs
+POOR_START_ROUNDS, NEAR_ENOUGH = 4, 0.05  # from a reach that is more than this too short
 
 
 class Recall(NamedTuple):
@@ -116,8 +117,9 @@ def choose_reach(needs: Needs, wanted: float, tried: float, measured: Recall | N
 def reach_before_leads(needs: Needs, plain: float) -> float | None:
     """None unless following leads should beat one search with the reach `plain`."""
     first = choose_reach(needs, RECALL_BEFORE_LEADS, -np.inf, None)
-    first_visits, plain_visits = (
-        needs.visits[-1] if reach == EXACT else np.interp(reach, REACHES, needs.visits[:-1])
-        for reach in (first, plain)
-    )
-    return first if LEAD_RISK * first_visits + LEAD_VISITS < plain_visits else None
+    affordable = np.searchsorted(needs.visits[:-1], VISITS_BEFORE_LEADS, "right") - 1
+    if affordable < 0:
+        return None
+    visits = needs.visits[-1] if plain == EXACT else np.interp(plain, REACHES, needs.visits[:-1])
+    rounds = 1 if first <= REACHES[affordable] + NEAR_ENOUGH else POOR_START_ROUNDS
+    return min(first, float(REACHES[affordable])) if rounds * LEAD_VISITS < visits else None

@@ -16,8 +16,9 @@ MOST_RAW_AXES = 64  # narrower rows gain nothing from a projection
 PROJECTED_AXES = (32, 64, 128, 256)
 SPARSE_AXES = 48
 MOST_LENGTH = 1e17  # of a scaled row
-# A projection must leave at most this many candidates for each neighbour found.
-MOST_CANDIDATES = 8
+# A projection must leave at most this many candidates for each neighbour found. The widest may
+# leave more, since all that it has to beat is the rows as they are.
+MOST_CANDIDATES, MOST_CANDIDATES_OF_WIDEST = 8, 40
 PROJECTION_ROUNDING = 2e-5  # of a float32 projection, relative to the row's distance from the mean
 PILOT_ROWS, PILOT_QUERIES, PILOT_RANK = 4096, 128, 3
 
@@ -176,6 +177,7 @@ def _enough_axes(space: Space, rows: Array, widths: list[int]) -> int | None:
     clear = radii >= 100 * slack
     for width in widths:
         candidates = (squares(points.coordinates[:, :width]) <= limits)[clear].sum() - clear.sum()
-        if candidates <= MOST_CANDIDATES * PILOT_RANK * clear.sum():
+        most = MOST_CANDIDATES_OF_WIDEST if width == widths[-1] else MOST_CANDIDATES
+        if candidates <= most * PILOT_RANK * clear.sum():
             return width
     return None
