@@ -186,6 +186,7 @@ def test_uniform_high_dimensional_rows_are_searched_exactly(source, out):
     values = np.random.default_rng(0).random((12_000, 128), "f4")
     outcome = fit("knn", write_store(source, values), out)
     assert outcome["plan"]["route"] == "approximate" and outcome["metrics"]["exact"]
+    assert "first search" not in outcome["timings"]
     assert recall_of(out, values, rows=slice(None, None, 12)) == 1
 
 

@@ -20,7 +20,7 @@ COUNTED_EVERY = 8  # visits are counted for one probe in so many
 # Leads are followed from a search with this recall, unless it would make more visits than these.
 RECALL_BEFORE_LEADS, VISITS_BEFORE_LEADS = 0.65, 40
 LEAD_VISITS = 400  # about what a round costs
-POOR_START_ROUNDS, NEAR_ENOUGH = 4, 0.05  # from a reach that is more than this too short
+POOR_START_ROUNDS = 4  # after a search that was cut to under half of its visits
 
 
 class Recall(NamedTuple):
@@ -120,6 +120,9 @@ def reach_before_leads(needs: Needs, plain: float) -> float | None:
     affordable = np.searchsorted(needs.visits[:-1], VISITS_BEFORE_LEADS, "right") - 1
     if affordable < 0:
         return None
-    visits = needs.visits[-1] if plain == EXACT else np.interp(plain, REACHES, needs.visits[:-1])
-    rounds = 1 if first <= REACHES[affordable] + NEAR_ENOUGH else POOR_START_ROUNDS
+    wanted, visits = (
+        needs.visits[-1] if reach == EXACT else np.interp(reach, REACHES, needs.visits[:-1])
+        for reach in (first, plain)
+    )
+    rounds = 1 if wanted <= 2 * VISITS_BEFORE_LEADS else POOR_START_ROUNDS
     return min(first, float(REACHES[affordable])) if rounds * LEAD_VISITS < visits else None
