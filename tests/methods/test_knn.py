@@ -237,9 +237,10 @@ def test_heavy_duplication_and_uneven_density(source, out, kind, columns):
     assert recall_of(out, values, rows=slice(None, None, 37)) >= 0.985
 
 
-def test_cells_stay_full_in_many_dimensions():
+def test_ordinary_rows_get_no_cell_of_their_own_in_many_dimensions():
     values = np.random.default_rng(0).standard_normal((3000, 1000), "f4")
-    assert cells.make_cells(cells.Points(np.arange(3000), values, None, None)).sizes.mean() > 50
+    sizes = cells.make_cells(cells.Points(np.arange(3000), values, None, None)).sizes
+    assert np.mean(sizes < 8) < 0.1
 
 
 def test_cells_do_not_mix_scales():
