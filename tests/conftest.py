@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, settings
 from threadpoolctl import threadpool_limits
 
 from dimred_dask.methods import rows
-from dimred_dask.runs import autoencoder, plan, site
+from dimred_dask.runs import pace
 from dimred_dask.storage import arrays, restage
 
 settings.register_profile(
@@ -26,7 +26,7 @@ def one_thread_for_references():
 @pytest.fixture(autouse=True)
 def in_this_process(monkeypatch):
     """Workers would not see the patches below. tests/jobs runs the command on real clusters."""
-    monkeypatch.setattr(site, "CLUSTER_WORTH_BYTES", 10**12)
+    monkeypatch.setattr(pace, "CLUSTER_WORTH_SECONDS", 10**6)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from dimred_dask.cluster.runner import Runner
 from dimred_dask.errors import InputError, count_text
 from dimred_dask.methods.mapping import Mapping
 from dimred_dask.methods.select.model import SelectModel
-from dimred_dask.runs import estimates
+from dimred_dask.runs import estimates, pace
 from dimred_dask.runs.blockwise import BlockwiseJob, Location
 from dimred_dask.runs.models import (
     FEATURE_NAMES,
@@ -24,6 +24,7 @@ from dimred_dask.storage.arrays import TEXT_BYTES
 from dimred_dask.storage.inventory import fingerprint
 from dimred_dask.storage.places import Place, locate
 from dimred_dask.storage.publish import Staging
+from dimred_dask.storage.tables import bytes_a_row, table_bytes
 
 
 class ApplyJob(BlockwiseJob):
@@ -57,10 +58,11 @@ class ApplyJob(BlockwiseJob):
             * (TEXT_BYTES if empty.dtype.kind == "T" else empty.itemsize)
             for empty in outputs.values()
         )
-        if self.model.keeps_sparse and self.source.table.is_sparse:
-            self.row_bytes = self.size // self.source.table.shape[0]
-        self.size = max(self.size, self.row_bytes * self.source.table.shape[0])
-        self.is_light = self.is_light_with(self.model.nbytes // self.model.mean.nbytes)
+        table = self.source.table
+        if self.model.keeps_sparse and table.is_sparse:
+            self.row_bytes = bytes_a_row(table)
+        speed = pace.of_products(table, self.model.nbytes // self.model.mean.nbytes)
+        self.seconds = max(table_bytes(table), self.row_bytes * table.shape[0]) / speed
 
     def plan(self, capacity: Capacity) -> dict[str, Any]:
         self.chosen_plan = self.feed.needs().plan_mapping(

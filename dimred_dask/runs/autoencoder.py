@@ -32,6 +32,7 @@ from dimred_dask.runs.plan import KEPT_SHARE, WORKER_BYTES, room_to_solve
 from dimred_dask.runs.site import Staffing
 from dimred_dask.settings import AutoencoderSettings, InputSettings
 from dimred_dask.storage.staging import Scratch
+from dimred_dask.storage.tables import table_bytes
 
 TORCH_BYTES = 1_500_000_000  # torch alone takes 530 MB; the rest is an allowance for CUDA
 LEAST_RESIDENT_EPOCHS = 4  # filling fresh memory costs about as much as dealing this often
@@ -73,7 +74,7 @@ class AutoencoderJob(FittingJob):
         self.lodging = Lodging(plan.route.name == RESIDENT, turns)
         # Skipping rows copies a block, so it could not be shuffled where it lies.
         self.spills_rows = not plan.keep or capacity.workers > 1 or self.missing == "skip"
-        spilled = (table.block_bytes(table.shape) + 8 * table.shape[0]) * self.spills_rows
+        spilled = (table_bytes(table) + 8 * table.shape[0]) * self.spills_rows
         return (
             plan.describe()
             | ({"scratch_bytes": spilled} if spilled else {})

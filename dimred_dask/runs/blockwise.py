@@ -16,7 +16,7 @@ from dimred_dask.methods.mapping import Mapping
 from dimred_dask.methods.work import Work
 from dimred_dask.numerics.blocks import Array, Block
 from dimred_dask.numerics.products import add
-from dimred_dask.runs import estimates
+from dimred_dask.runs import estimates, pace
 from dimred_dask.runs.feed import Feed, read_blocks
 from dimred_dask.runs.job import Job
 from dimred_dask.runs.plan import row_layout
@@ -28,11 +28,10 @@ from dimred_dask.storage.inputs import Input, open_input
 from dimred_dask.storage.places import Place
 from dimred_dask.storage.sparse_output import SparseWriter, park_block
 from dimred_dask.storage.staging import Workspace
-from dimred_dask.storage.tables import Shape, region
+from dimred_dask.storage.tables import Shape, region, table_bytes
 
 Location = str | Place | Input
 PREPARATION = ("normalize_total", "log1p")
-MOST_LIGHT_PRODUCTS = 1024  # for each value; BLAS does them while a few values are decoded
 SECOND_DIMENSIONS = {"embedding": "component", "probabilities": "class"}
 
 
@@ -69,7 +68,7 @@ class BlockwiseJob(Job):
         self.input = source.describe()
         self.fingerprints = source.fingerprints
         self.protected = [source.root, source.path] if source.inventories else []
-        self.size = source.table.block_bytes(source.table.shape)
+        self.seconds = table_bytes(source.table) / pace.COMPUTING
         companions = {"labels": source.labels, "row_ids": source.row_ids}
         self.companions = {name: table for name, table in companions.items() if table}
 
@@ -77,10 +76,6 @@ class BlockwiseJob(Job):
     def feed(self) -> Feed:
         source, companions = self.source, list(self.companions.values())
         return Feed(source.table, source.path, self.missing, companions, self.ignored_column)
-
-    def is_light_with(self, products: int) -> bool:
-        """For a job that multiplies each value so many times."""
-        return not self.source.table.is_sparse and products <= MOST_LIGHT_PRODUCTS
 
     def estimate(self, work: Work) -> dict[str, Any]:
         """The plan's entries for this work and for copying the companions."""

@@ -8,6 +8,8 @@ from typing import Any, Self
 
 import dask
 
+from dimred_dask.runs import pace
+from dimred_dask.runs.blockwise import BlockwiseJob
 from dimred_dask.runs.job import Job, require_unchanged
 from dimred_dask.runs.progress import Progress
 from dimred_dask.runs.site import TEMPORARY, Caller, Site, Venue
@@ -16,8 +18,9 @@ from dimred_dask.storage.journal import Journal
 from dimred_dask.storage.places import Key, Place
 from dimred_dask.storage.places.memory import Memory
 from dimred_dask.storage.staging import Workspace
+from dimred_dask.storage.tables import table_bytes
 
-MOST_HELD_BYTES = 32_000_000  # of a job; beside a larger one, the cost of files is small
+MOST_HELD_BYTES = 32_000_000  # of an input; beside a larger one, the cost of files is small
 
 
 class PrivateFolder:
@@ -33,8 +36,10 @@ class PrivateFolder:
             self.path = Path(self._on_disk.name)
 
     @classmethod
-    def for_job(cls, caller: Caller, job: Job) -> Self:
-        return cls(in_memory=caller.client is None and job.size < MOST_HELD_BYTES)
+    def for_job(cls, caller: Caller, job: BlockwiseJob) -> Self:
+        is_short = job.seconds < pace.CLUSTER_WORTH_SECONDS
+        is_small = table_bytes(job.source.table) < MOST_HELD_BYTES
+        return cls(in_memory=caller.client is None and is_short and is_small)
 
     def __enter__(self) -> Place:
         return self.path
@@ -47,7 +52,7 @@ class PrivateFolder:
 @contextmanager
 def planned_for(caller: Caller, job: Job) -> Iterator[tuple[Site, dict[str, Any]]]:
     with Venue(caller, job.staffing) as venue:
-        site = venue.site(job.size, job.staffing, Progress())
+        site = venue.site(job.seconds, job.staffing, Progress())
         plan = job.plan(site.capacity) | {"runs_on": site.name}
         if job.refusal:
             raise job.refusal

@@ -7,7 +7,7 @@ from typing import Any
 from dimred_dask.methods.work import WIDE_FAN_IN, Work, stage
 from dimred_dask.runs.feed import Feed
 from dimred_dask.runs.plan import Layout, Plan, embedding_bytes, row_layout
-from dimred_dask.storage.tables import DenseTable, Table
+from dimred_dask.storage.tables import DenseTable, table_bytes
 from dimred_dask.storage.transposing import ColumnTable
 
 
@@ -15,10 +15,6 @@ def described(work: Work) -> dict[str, Any]:
     """The entries for a plan."""
     estimate = asdict(work)
     return {"estimate": estimate, "assumed": list(dict.fromkeys(estimate.pop("assumed")))}
-
-
-def table_bytes(table: Table) -> int:
-    return table.block_bytes(table.shape)
 
 
 def passes(layout: Layout, fan_ins: list[int], keep: bool = False) -> Work:

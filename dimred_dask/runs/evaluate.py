@@ -12,6 +12,7 @@ from dimred_dask.methods.base import SKLEARN_BYTES, Route
 from dimred_dask.methods.rows import Rows
 from dimred_dask.numerics.blocks import TILE_BYTES
 from dimred_dask.quality.passes import NEIGHBORS, judge
+from dimred_dask.runs import pace
 from dimred_dask.runs.feed import Feed, read_blocks
 from dimred_dask.runs.models import bare_model
 from dimred_dask.runs.plan import Plan, row_layout
@@ -24,6 +25,7 @@ from dimred_dask.storage.contents import Contents
 from dimred_dask.storage.origins import model_place, original_rows
 from dimred_dask.storage.places import Place, locate
 from dimred_dask.storage.staging import Scratch
+from dimred_dask.storage.tables import table_bytes
 from dimred_dask.storage.transposing import ColumnTable
 
 LEAST_ROWS, MOST_ROWS = 500, 2000
@@ -119,9 +121,9 @@ def evaluate(
 def run_evaluations(
     tasks: list[Evaluation], cluster: Where | None, progress: Progress | None
 ) -> list[dict[str, Any]]:
-    size = max(task.source.table.block_bytes(task.source.table.shape) for task in tasks)
+    size = max(table_bytes(task.source.table) for task in tasks)
     with venue_at(cluster) as venue, venue.temporary_folder() as folder:
-        site = venue.site(size, NO_STAFF, progress or Progress())
+        site = venue.site(size / pace.COMPUTING, NO_STAFF, progress or Progress())
         plans = [task.plan(site.capacity) for task in tasks]
         scratch = Scratch(folder)
         paths = [path for task in tasks for path in (task.source.path, task.contents.path)]

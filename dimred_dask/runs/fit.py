@@ -15,7 +15,7 @@ from dimred_dask.methods.base import Problem
 from dimred_dask.methods.mapping import EMBEDDED
 from dimred_dask.methods.rows import Rows
 from dimred_dask.numerics.blocks import float_type
-from dimred_dask.runs import estimates
+from dimred_dask.runs import estimates, pace
 from dimred_dask.runs.blockwise import Location
 from dimred_dask.runs.feed import read_blocks
 from dimred_dask.runs.fitting import Fitted, FittingJob
@@ -23,6 +23,7 @@ from dimred_dask.runs.plan import Layout
 from dimred_dask.settings import InputSettings, Settings
 from dimred_dask.storage.labels import class_codes
 from dimred_dask.storage.staging import Scratch
+from dimred_dask.storage.tables import table_bytes
 
 
 class FitJob(FittingJob):
@@ -39,7 +40,8 @@ class FitJob(FittingJob):
         self.settings = asdict(settings) | self.settings | {"seed": seed}
         self.members = ["embedding", "model", "skipped", *self.companions]
         self.definition = find_method(method)
-        self.is_light = self.is_light_with(self.source.table.shape[1])
+        table = self.source.table
+        self.seconds = table_bytes(table) / pace.of_products(table, table.shape[1])
         self.learns_from = ("labels",) * self.definition.needs_labels
         if self.definition.needs_labels and self.source.labels is None:
             raise InputError(

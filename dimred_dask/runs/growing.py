@@ -8,6 +8,7 @@ from dimred_dask.cluster.runner import Runner, map_numbers
 from dimred_dask.errors import BusyError, InputError
 from dimred_dask.numerics.columns import ColumnMoments
 from dimred_dask.numerics.drift import drift
+from dimred_dask.runs import pace
 from dimred_dask.runs.blockwise import BlockwiseJob
 from dimred_dask.runs.catalogue import model_job
 from dimred_dask.runs.feed import readable
@@ -25,7 +26,7 @@ from dimred_dask.storage.places import Place
 from dimred_dask.storage.publish import Staging
 from dimred_dask.storage.sparse_output import matrix_attributes
 from dimred_dask.storage.splicing import Splice, stage_unchanged
-from dimred_dask.storage.tables import DenseTable, SparseTable
+from dimred_dask.storage.tables import DenseTable, SparseTable, bytes_a_row
 from dimred_dask.storage.transposing import ColumnTable
 
 ROWS = "rows"  # the name of the table's marks, beside those of its companions
@@ -47,7 +48,7 @@ class MarkingJob(Job):
         self.method, self.settings, self.input = job.method, job.settings, job.input
         self.fingerprints, self.protected, self.step = job.fingerprints, job.protected, job.step
         self.members = [*job.members, marks.MEMBER]
-        self.size, self.is_light, self.staffing = job.size, job.is_light, job.staffing
+        self.seconds, self.staffing = job.seconds, job.staffing
         self.tables = {ROWS: job.source.table, **job.companions}
 
     def reason_to_refit(self, record: dict[str, Any]) -> str:
@@ -140,10 +141,7 @@ class ExtendingJob(MarkingJob):
                 f"not been written since. {FILL_HINT}"
             )
         suspects = self.markings[ROWS].suspect_rows if has_marks else self.old_rows
-        self.size, self.adding = (
-            source.table.block_bytes((suspects or 1, self.input["columns"])),
-            None,
-        )
+        self.seconds, self.adding = suspects * bytes_a_row(source.table) / pace.READING, None
         if self.new_rows:
             added = replace(
                 source, table=source.table.from_row(self.old_rows), labels=None, row_ids=None
@@ -151,7 +149,7 @@ class ExtendingJob(MarkingJob):
             action = "transform" if self.is_fit else job.method
             model = output if self.is_fit else job.model_path
             self.adding = model_job(action, model, added, reading)
-            self.size += self.adding.size
+            self.seconds += self.adding.seconds
 
     def succeeds(self, record: dict[str, Any]) -> bool:
         return not self.is_met_by(record)

@@ -6,7 +6,7 @@ from dimred_dask.settings import InputSettings
 from dimred_dask.storage import results
 from dimred_dask.storage.inputs import open_input, require_store
 from dimred_dask.storage.places import Place, locate
-from dimred_dask.storage.tables import SparseTable
+from dimred_dask.storage.tables import SparseTable, table_bytes
 
 COMPLETE, INPUT = "complete", "input"
 
@@ -23,7 +23,7 @@ def describe(location: str | Place, array: str | None = None) -> dict[str, Any]:
     stored = (table.data if isinstance(table, SparseTable) else table).stored
     details = {
         "stored_values": table.values,
-        "bytes": table.block_bytes(table.shape),
+        "bytes": table_bytes(table),
         "chunks": list(stored.chunks),
         "shards": list(stored.files) if stored.files != stored.chunks else None,
         "row_ids": source.row_ids is not None,

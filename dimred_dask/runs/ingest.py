@@ -32,7 +32,7 @@ READER_BYTES = 200_000_000
 
 class IngestJob(Job):
     method = "ingest"
-    size = 0  # a file is read from start to end, so workers would not help
+    seconds = 0  # a file is read from start to end, so workers would not help
 
     def __init__(self, location: str, settings: IngestSettings | None = None) -> None:
         settings = settings or IngestSettings()

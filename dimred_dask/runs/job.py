@@ -36,8 +36,7 @@ class Job(ABC):
     fingerprints: dict[Place, str]  # of everything that the job reads
     protected: list[Place]  # the output must lie apart from these
     members: list[str]  # what it may write
-    size: int  # bytes that workers would handle
-    is_light = False  # whether its arithmetic takes about as long as reading its input does
+    seconds: float  # that workers could share, very roughly: see `runs.pace`
     staffing = Staffing()
     refusal: InputError | None = None  # why it can be planned but not run
     step: dict[str, str] | None = None  # the job file and the step that it stands for
@@ -101,7 +100,7 @@ def run_job(
     if not destination.work.exists() and (record := _reusable(job, destination, run)):
         return outcome(UP_TO_DATE, record)
     with venue_at(cluster, job.staffing) as venue:
-        site = venue.site(job.size, job.staffing, progress, is_light=job.is_light)
+        site = venue.site(job.seconds, job.staffing, progress)
         plan = job.plan(site.capacity)
         if run.dry_run:
             return outcome(PLANNED, job.description(plan | {"runs_on": site.name}))

@@ -12,13 +12,13 @@ from dimred_dask.methods.knn.routes import SearchRoute
 from dimred_dask.methods.knn.search import find_neighbours
 from dimred_dask.methods.knn.shelving import Shelved, shelve
 from dimred_dask.methods.work import Work
-from dimred_dask.runs import estimates, searching
+from dimred_dask.runs import estimates, pace, searching
 from dimred_dask.runs.blockwise import Location
 from dimred_dask.runs.models import FOLDER
 from dimred_dask.settings import InputSettings, KNNSettings, settings_from
 from dimred_dask.storage.places import Place
 from dimred_dask.storage.staging import Workspace
-from dimred_dask.storage.tables import Table
+from dimred_dask.storage.tables import Table, table_bytes
 
 
 class KNNJob(searching.SearchingJob):
@@ -37,16 +37,16 @@ class KNNJob(searching.SearchingJob):
         self.settings = asdict(settings) | self.settings | {"seed": seed}
         self.members = ["indices", "distances", "skipped", FOLDER, *self.companions]
         self.graph_bytes = 8 * settings.neighbors * self.source.table.shape[0]
-        self.kept_bytes = self.graph_bytes + self.size * (not settings.no_reference)
-        # A search does far more with each byte than a linear job does.
-        self.size = 8 * (self.size + self.graph_bytes)
+        size = table_bytes(self.source.table)
+        self.kept_bytes = self.graph_bytes + size * (not settings.no_reference)
+        self.seconds = (size + self.graph_bytes) / pace.SEARCHING
 
     def plan(self, capacity: Capacity) -> dict[str, Any]:
         routes = self.routes(self.source.table)
         self.chosen_plan = plan = searching.plan_search(self.feed, routes, capacity)
         is_stored = not self.chosen.no_reference
         work = estimates.fit_passes(self.feed, plan, 1, wide=1 + is_stored) + self.search_work()
-        work += Work(written_bytes=is_stored * estimates.table_bytes(self.source.table))
+        work += Work(written_bytes=is_stored * table_bytes(self.source.table))
         return searching.describe_search(plan) | self.estimate(work)
 
     def routes(self, stored: Table, queries: int | None = None) -> list[SearchRoute]:

@@ -17,7 +17,7 @@ from dimred_dask.methods.maps.base import Solution, map_rows
 from dimred_dask.methods.maps.reduction import Reduction
 from dimred_dask.methods.rows import Rows
 from dimred_dask.numerics.blocks import Array, float_type
-from dimred_dask.runs import searching
+from dimred_dask.runs import pace, searching
 from dimred_dask.runs.blockwise import Location
 from dimred_dask.runs.models import FOLDER, load_parts, save_parts
 from dimred_dask.runs.reducing import reduced_rule
@@ -25,6 +25,7 @@ from dimred_dask.settings import METHOD_SETTINGS, InputSettings, settings_from
 from dimred_dask.storage.inventory import fingerprint
 from dimred_dask.storage.places import Place
 from dimred_dask.storage.staging import Workspace
+from dimred_dask.storage.tables import bytes_a_row, table_bytes
 
 ANCHORS, PREFIX = "anchor_rows", "anchor_"
 PLACING_BYTES = 1000  # for each row, in a writing task
@@ -84,7 +85,7 @@ class PlacingJob(searching.TransformingJob):
     ) -> None:
         self.fitted, settings = record, record["settings"]
         super().__init__(location, reading or InputSettings(), settings)
-        self.size *= 8
+        self.seconds = table_bytes(self.source.table) / pace.SEARCHING
         self.open_model(model, record)
         held = load_map(model)
         self.settings["model"] = record["model"]
@@ -105,7 +106,7 @@ class PlacingJob(searching.TransformingJob):
 
     def plan(self, capacity: Capacity) -> dict[str, Any]:
         table, queries = self.stored.table, self.source.table.shape[0]
-        task = self.mapper.needs(0, searching.row_bytes(table)).task
+        task = self.mapper.needs(0, bytes_a_row(table)).task
         routes = [
             replace(
                 route,

@@ -29,7 +29,7 @@ from dimred_dask.methods.maps.neighbours import FoundNeighbours, Neighbours
 from dimred_dask.methods.rows import Rows
 from dimred_dask.methods.work import Work
 from dimred_dask.numerics.blocks import float_type
-from dimred_dask.runs import estimates, searching
+from dimred_dask.runs import estimates, pace, searching
 from dimred_dask.runs.blockwise import Location
 from dimred_dask.runs.feed import Feed
 from dimred_dask.runs.graphs import open_graph
@@ -41,13 +41,13 @@ from dimred_dask.settings import InputSettings, KNNSettings
 from dimred_dask.storage.places import Place
 from dimred_dask.storage.results import create_group
 from dimred_dask.storage.staging import Workspace
+from dimred_dask.storage.tables import bytes_a_row, table_bytes
 
 ALL_ROWS, SAMPLE = "all rows", "sample"
 SHRINKING = 0.95  # from one size of sample to the next that is tried
 LEAST_SAMPLE_ROWS = 5000
 # For each anchor, in the single tasks that tell copies apart and order the anchors.
 ORDERING_BYTES = 160
-WORK_A_ROW = 10_000  # a row of a map takes as long as so many bytes of a linear job
 
 
 class Read(NamedTuple):
@@ -81,7 +81,7 @@ class MapJob(searching.SearchingJob):
         self.is_cosine = self.mapper.is_cosine
         if self.width:
             self.mapper.take_reduced_rows()
-        self.size += WORK_A_ROW * table.shape[0]
+        self.seconds += table.shape[0] / pace.MAPPED_ROWS
         self.graph = None
         if settings.graph:
             self.graph = open_graph(
@@ -115,7 +115,7 @@ class MapJob(searching.SearchingJob):
 
     def execute(self, runner: Runner, staging: Workspace) -> dict[str, Any]:
         table = self.source.table
-        stored = 4 * self.width * table.shape[0] or table.block_bytes(table.shape)
+        stored = 4 * self.width * table.shape[0] or table_bytes(table)
         searching.require_disk(staging, self.route.scratch_bytes + stored)
         feed, reduction = self.feed, None
         with runner.announcing_compiler():
@@ -169,7 +169,7 @@ class MapJob(searching.SearchingJob):
     def _routes(self, feed: Feed) -> Iterator[SearchRoute]:
         """For all rows, and then for ever smaller samples."""
         table, search = feed.table, self.mapper.search
-        total, row_bytes = table.shape[0], searching.row_bytes(table)
+        total, row_bytes = table.shape[0], bytes_a_row(table)
         rows, least = min(total, MOST_ANCHORS), max(LEAST_SAMPLE_ROWS, 10 * search.neighbors)
         while rows > self.mapper.most_anchors:
             rows = int(SHRINKING * rows)
@@ -207,12 +207,12 @@ class MapJob(searching.SearchingJob):
         work += Work(assumed=("no repeated rows",))
         if self.width:
             work += estimates.fitting(self.feed, self.reducing.fit_plan, 4 * self.width)
-        work += Work(written_bytes=is_stored * estimates.table_bytes(table))
+        work += Work(written_bytes=is_stored * table_bytes(table))
         if is_searched:
             work += search_work(route, mapper.search, blocks)
         if others:
             work += search_work(route, mapper.placing, blocks, others)
-        row_bytes = searching.row_bytes(table)
+        row_bytes = bytes_a_row(table)
         work += mapper.work(route.rows, others, row_bytes, blocks, parts * is_searched)
         size = sum(each.itemsize * math.prod(each.shape[1:]) for each in self.empty.values())
         placed = part_count(route, others) if others else 0
@@ -224,7 +224,7 @@ class MapJob(searching.SearchingJob):
         rows = feed.rows(runner, staging, self.chosen_plan)
         if drawn is None and not (self.width or self.chosen.no_reference):
             self.write_reference(runner, staging, rows.values)
-        rows, row_bytes = rows.with_means_filled(), searching.row_bytes(feed.table)
+        rows, row_bytes = rows.with_means_filled(), bytes_a_row(feed.table)
         drawn = drawn or self.mapper.affordable_anchors(rows, self.route.rows, self.room, row_bytes)
         scratch = staging.scratch / str(drawn)
         anchors = choose_anchors(rows, drawn, self.mapper.is_cosine, self.seed)

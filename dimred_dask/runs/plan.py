@@ -13,7 +13,7 @@ from dimred_dask.errors import InputError, count_text, size_text
 from dimred_dask.methods.base import Route
 from dimred_dask.numerics.blocks import TILE_BYTES
 from dimred_dask.storage.restage import copy_bytes
-from dimred_dask.storage.tables import DenseTable, Shape, Table
+from dimred_dask.storage.tables import DenseTable, Shape, Table, table_bytes
 from dimred_dask.storage.transposing import ENTRY_BYTES, ColumnTable
 
 # Small blocks share out a small input; large ones spread the scheduler's cost for each task.
@@ -60,9 +60,7 @@ class Layout:
         size = self.block_bytes
         decoding = size if self.copy_bytes else self.table.decoding_bytes(self.block)
         task = size + max(decoding, working + ROW_BYTES * self.block[0])
-        copies = min(
-            threads, -(-self.table.block_bytes(self.table.shape) // (self.copy_bytes or 1))
-        )
+        copies = min(threads, -(-table_bytes(self.table) // (self.copy_bytes or 1)))
         return max(min(threads, self.count) * task, copies * self.copy_bytes)
 
 
@@ -153,7 +151,7 @@ class Needs:
                 notes = fit.count * route.note_bytes
                 peak = max(peak + notes, NOTE_COPIES * notes)
             memory = self._base(capacity, peak)
-            kept = table.block_bytes(table.shape)
+            kept = table_bytes(table)
             keep = kept + capacity.workers * memory < KEPT_SHARE * capacity.spare
             if fit.copy_bytes:
                 # One worker can cut columns from rows that it holds. The system caches the rest.
@@ -207,7 +205,7 @@ def layouts(
     axis = int(by_columns)
     length, grain = table.shape[axis], table.grain[axis]
     if table.is_sparse and not by_columns:
-        each = table.block_bytes(table.shape) // length
+        each = table_bytes(table) // length
     else:
         each = table.shape[1 - axis] * max(4, table.dtype.itemsize)
     each = max(each, output_bytes, 2 * ROW_BYTES)
@@ -229,7 +227,7 @@ def layouts(
 
 
 def is_huge(table: Table) -> bool:
-    return table.block_bytes(table.shape) > HUGE_INPUT_BYTES
+    return table_bytes(table) > HUGE_INPUT_BYTES
 
 
 def embedding_bytes(table: Table, width: int) -> int:

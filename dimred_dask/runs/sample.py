@@ -11,6 +11,7 @@ from dimred_dask.cluster.runner import Runner, map_blocks
 from dimred_dask.methods.base import Model
 from dimred_dask.methods.mapping import Mapping
 from dimred_dask.numerics.blocks import TILE_BYTES, Array, float_type
+from dimred_dask.runs import pace
 from dimred_dask.runs.blockwise import write_blocks
 from dimred_dask.runs.job import Job
 from dimred_dask.runs.models import FEATURE_NAMES, FOLDER, bare_model, model_for
@@ -43,7 +44,7 @@ class SampleJob(Job):
         self.protected = [self.path]
         self.members = ["X", *[FEATURE_NAMES] * (self.feature_names is not None)]
         self.row_bytes = (len(self.model.mean) + self.model.width) * self.dtype.itemsize
-        self.size = self.rows * self.row_bytes
+        self.seconds = self.rows * self.row_bytes / pace.COMPUTING
 
     def plan(self, capacity: Capacity) -> dict[str, Any]:
         self.block_rows = min(self.rows, max(1, TILE_BYTES // self.row_bytes))

@@ -12,7 +12,7 @@ from dimred_dask.storage.publish import Staging
 
 
 class SaveJob(Job):
-    size = 0
+    seconds = 0
 
     def __init__(
         self, record: dict[str, Any], members: list[str], write: Callable[[Place], dict[str, Any]]

@@ -20,6 +20,7 @@ from dimred_dask.methods.rows import Rows
 from dimred_dask.methods.work import Work, stage
 from dimred_dask.numerics.blocks import Array, float_type
 from dimred_dask.numerics.products import add
+from dimred_dask.runs import pace
 from dimred_dask.runs.blockwise import BlockwiseJob, write_blocks, write_sparse
 from dimred_dask.runs.feed import Feed
 from dimred_dask.runs.models import (
@@ -38,15 +39,11 @@ from dimred_dask.storage.places import Key, Place, listing
 from dimred_dask.storage.publish import Staging
 from dimred_dask.storage.sparse_output import park_block
 from dimred_dask.storage.staging import Workspace
-from dimred_dask.storage.tables import Table, region
+from dimred_dask.storage.tables import Table, region, table_bytes
 
 OUTPUT_BYTES = 16_000_000  # of the keys that one writing task reads
 MANY_RUNS, MOST_OUTPUT_BYTES = 2000, 500_000_000  # each run opens the file of every part
 SECOND_DIMENSIONS = {"indices": "neighbor", "distances": "neighbor", "embedding": "component"}
-
-
-def row_bytes(table: Table) -> int:
-    return max(1, table.block_bytes(table.shape) // table.shape[0])
 
 
 def search_routes(
@@ -177,7 +174,7 @@ class TransformingJob(SearchingJob):
         require_same_columns(self.source, model, record, read_feature_names(model))
         self.protected.append(model)
         self.fingerprints |= stored.fingerprints
-        self.size += 8 * stored.table.block_bytes(stored.table.shape)
+        self.seconds += table_bytes(stored.table) / pace.SEARCHING
         missing = "skip" if stored.marks_skipped_rows else record["settings"]["missing"]
         self.model_path, self.stored = model, Feed(stored.table, stored.path, missing)
 

@@ -18,7 +18,7 @@ from dimred_dask.methods.select.task import Task
 from dimred_dask.methods.work import Work
 from dimred_dask.numerics.blocks import Array, Block, dense
 from dimred_dask.numerics.selection.outcome import Outcome
-from dimred_dask.runs import estimates
+from dimred_dask.runs import estimates, pace
 from dimred_dask.runs.blockwise import Location
 from dimred_dask.runs.feed import read_blocks
 from dimred_dask.runs.fitting import Fitted, FittingJob
@@ -30,7 +30,7 @@ from dimred_dask.storage.inputs import open_target
 from dimred_dask.storage.labels import UNLABELLED, class_codes, count_values
 from dimred_dask.storage.publish import Staging
 from dimred_dask.storage.staging import Scratch
-from dimred_dask.storage.tables import DenseTable, region
+from dimred_dask.storage.tables import DenseTable, bytes_a_row, region, table_bytes
 
 SHOWN = 8
 
@@ -58,7 +58,9 @@ class SelectJob(FittingJob):
                 self.target = self.companions["target"] = target
         self.members = ["embedding", "model", "skipped", FEATURE_NAMES, *self.companions]
         self.spills = settings.by in ("mutual-info", "trees")
-        self.is_light = not self.spills and self.is_light_with(source.table.shape[1])
+        if not self.spills:
+            speed = pace.of_products(source.table, source.table.shape[1])
+            self.seconds = table_bytes(source.table) / speed
         self.uses_labels = self._uses_labels()
         self.learns_from = ("labels",) if self.uses_labels else ("target",)
         most = source.table.shape[1] - (self.ignored_column is not None)
@@ -117,7 +119,7 @@ class SelectJob(FittingJob):
     def _work(self) -> Work:
         plan, table = self.chosen_plan, self.source.table
         assert plan.fit is not None and plan.route is not None
-        row_bytes = max(1, self.size // table.shape[0])
+        row_bytes = bytes_a_row(table)
         kept = -(-row_bytes * plan.route.width // table.shape[1])
         work = estimates.fitting(self.feed, plan, kept)
         if column := self.source.labels if self.uses_labels else self.target:

@@ -15,6 +15,7 @@ from dimred_dask.cluster.resources import Capacity, local_capacity, own_peak_mem
 from dimred_dask.cluster.runner import Journal, Runner, thread_runner
 from dimred_dask.cluster.seats import Seat, visible_gpus
 from dimred_dask.errors import InputError, count_text, size_text
+from dimred_dask.runs import pace
 from dimred_dask.runs.progress import Progress
 from dimred_dask.settings import ClusterSettings
 from dimred_dask.storage.places import Place
@@ -24,9 +25,6 @@ if TYPE_CHECKING:
     from dimred_dask.cluster.joined import JoinedRunner
     from dimred_dask.cluster.workers import ClusterRunner
 
-# A job with less input and output than this ends before a cluster could start.
-CLUSTER_WORTH_BYTES = 32_000_000
-LIGHT_FACTOR = 16  # a job that does little more than read gets through so many times as much
 IN_PROCESS = "this process"
 TEMPORARY = "temporary-directory"  # Dask's setting, which on a cluster can be a shared folder
 
@@ -64,10 +62,8 @@ class Venue(ExitStack):
         """Whether the workers share this machine's disk."""
         return self.settings.is_local and not (self.caller and self.caller.client is not None)
 
-    def site(
-        self, size: int, staffing: Staffing, progress: Progress, *, is_light: bool = False
-    ) -> "Site":
-        """For a job that handles `size` bytes."""
+    def site(self, seconds: float, staffing: Staffing, progress: Progress) -> "Site":
+        """For a job that would take about so long without workers."""
         if self.settings.is_batch:
             capacity = Pools.of(self.settings).capacity(staffing.with_gpus)
             return Site(self, f"{self.settings.cluster} cluster", capacity, progress, staffing)
@@ -76,8 +72,7 @@ class Venue(ExitStack):
             cluster.require_same_release()
             capacity = cluster.capacity()._replace(seats=tuple(cluster.seats(staffing.with_gpus)))
             return Site(self, "joined cluster", capacity, progress, staffing)
-        worth = CLUSTER_WORTH_BYTES * (LIGHT_FACTOR if is_light else 1)
-        is_small = size < worth and staffing.workers <= 1
+        is_small = seconds < pace.CLUSTER_WORTH_SECONDS and staffing.workers <= 1
         if self.caller or (is_small and self.settings == ClusterSettings()):
             threads = None if self.caller else min(usable_cores(), 2)
             name, capacity = IN_PROCESS, local_capacity(ClusterSettings(1, threads))

@@ -232,3 +232,12 @@ def _gather(row_blocks: tuple[Any, ...], block_info: dict[Any, Any]) -> Array:
 
 def _read(table: Table, block_info: dict[Any, Any]) -> Any:
     return table.read(*region(block_info, None))
+
+
+def table_bytes(table: Table) -> int:
+    """Of all its rows, decoded."""
+    return table.block_bytes(table.shape)
+
+
+def bytes_a_row(table: Table) -> int:
+    return max(1, table_bytes(table) // table.shape[0])
