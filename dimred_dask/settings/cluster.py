@@ -1,6 +1,5 @@
 """Where a job runs."""
 
-import os
 import re
 from dataclasses import dataclass, fields
 from datetime import timedelta
@@ -13,6 +12,7 @@ from dimred_dask.settings.declaring import (
     Kind,
     Settings,
     choice,
+    expanded,
     option_name,
     require,
     setting,
@@ -45,7 +45,7 @@ def _lines(value: Any) -> tuple[str, ...]:
 
 
 def _path(value: Any) -> str:
-    return os.path.expanduser(require(str(value) != "", str(value)))  # noqa: PTH111
+    return str(expanded(require(str(value) != "", str(value))))
 
 
 FILE, FOLDER = Kind("FILE", "a path", _path), Kind("FOLDER", "a path", _path)

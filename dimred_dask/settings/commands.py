@@ -21,7 +21,7 @@ AXES = re.compile(r"[1-9]\d*(,[1-9]\d*){0,2}")
 IMAGE_SIZE = re.compile(r"[1-9]\d{0,3}x[1-9]\d{0,3}")
 
 
-def _encoding(name: Any) -> str:
+def codec_name(name: Any) -> str:
     try:
         b"".decode(name)
         return "utf-8-sig" if (known := codecs.lookup(name).name) == "utf-8" else known
@@ -135,7 +135,7 @@ class IngestSettings(Settings):
     )
     decimal: str | None = setting(None, choice(".", ","), "The decimal mark. Default: found too.")
     encoding: str | None = setting(
-        None, Kind("NAME", "an encoding, such as cp1250", _encoding), "Default: found too."
+        None, Kind("NAME", "an encoding, such as cp1250", codec_name), "Default: found too."
     )
     header: str | None = setting(
         None, choice("yes", "no"), "Whether a row names the columns. Default: found too."

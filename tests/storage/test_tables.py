@@ -89,12 +89,16 @@ def test_every_way_of_saving_gives_the_same_arrays(tmp_path, out, name, monkeypa
     ("encoding", "names"),
     [
         ("cp1252", ["Größe", "température", "señal"]),
+        ("cp1252", ["café", "b", "c"]),
+        ("cp1251", ["Москва", "b", "c"]),
+        ("utf-32", ["Größe", "b", "c"]),
         ("gbk", ["花萼长度", "花萼宽度", "花瓣长度"]),
         ("big5", ["花萼長度", "花萼寬度", "花瓣長度"]),
         ("utf-8", ["Größe", "👨\u200d🔧 ✅", "µm"]),
     ],
 )
-def test_encodings(tmp_path, out, encoding, names):
+def test_encodings(tmp_path, out, encoding, names, monkeypatch):
+    monkeypatch.setattr(delimited, "HEAD_BYTES", 400)
     ingest(saved(tmp_path, text([names, *VALUES.tolist()]).encode(encoding)), out)
     np.testing.assert_array_equal(read(out, "X"), VALUES)
     assert read(out, "feature_names").tolist() == names

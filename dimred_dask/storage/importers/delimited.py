@@ -9,17 +9,17 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
 from dimred_dask.errors import InputError
 from dimred_dask.settings import IngestSettings
+from dimred_dask.settings.commands import codec_name
 from dimred_dask.storage.importers import arrow
 from dimred_dask.storage.importers.array_files import reading
 from dimred_dask.storage.importers.cells import MISSING, is_missing, is_number, number
@@ -29,8 +29,18 @@ from dimred_dask.storage.importers.streams import Batch, Source
 from dimred_dask.storage.places import local_path
 
 SEPARATORS = {",": ",", "tab": "\t", ";": ";", "|": "|", "space": " "}
-WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-LEGACY_ENCODINGS = ["gb18030", "big5", "cp1251", "cp1252"]
+ENCODINGS = [
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "cp1252",
+    "cp1251",
+    "gb18030",
+    "big5hkscs",
+]
 HEAD_BYTES, BLOCK_BYTES, TRIED_CELLS = 1 << 20, 1 << 21, 2000
 
 
@@ -83,24 +93,16 @@ def _encoding(path: Path) -> str:
     with reading(path) as file:
         stretches = iter(lambda: file.read(HEAD_BYTES) + file.readline(HEAD_BYTES), b"")
         head = next((part for part in stretches if not part.isascii() or b"\0" in part), b"")
-    is_wide = b"\0" in head
-    if not is_wide:
-        cells = re.split(rb"[\r\n\t,;]", head)
-        head = b" ".join(islice((cell for cell in cells if not cell.isascii()), 2000))
-        # A table's few words are too little for the detector, so the plain cases come first.
-        alone = b"".join(re.findall(rb"(?<![A-Za-z\x80-\xff])[\x80-\xff]{2,}", head))
-        is_latin = len(alone) < 0.3 * len(re.findall(rb"[\x80-\xff]", head))
-        for name in ("utf-8", "cp1252" if is_latin else "gb2312"):
-            if head.decode(name, "ignore").encode(name) == head:
-                return {"utf-8": "utf-8-sig", "gb2312": "gb18030"}.get(name, name)
-    offered = WIDE_ENCODINGS if is_wide else LEGACY_ENCODINGS
-    best = charset_normalizer.from_bytes(head, cp_isolation=offered, threshold=0.5).best()
-    if best is None:
+    # Numbers would drown a table's few words. A wide encoding must keep its characters whole.
+    words = b" ".join(dict.fromkeys(re.split(rb"[0-9.,;\t\r\n]+", head)))
+    sample = head[: len(head) // 4 * 4] if b"\0" in head else words
+    found = chardet.detect(sample, max_bytes=2 * HEAD_BYTES, include_encodings=ENCODINGS)
+    if found["encoding"] is None:
         raise InputError(
             f"{path} is no .npy, IDX, .npz, .h5ad, Parquet or .xlsx file, and no text in a known "
             "encoding. If it is text, name its encoding with --encoding."
         )
-    return best.encoding
+    return codec_name(found["encoding"])
 
 
 def _fit(sample: list[Row], name: str) -> tuple[float, ...]:
