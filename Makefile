@@ -24,6 +24,7 @@ lint: install
 	$(BIN)/lint-imports
 
 benchmark: install $(PEERS)/installed
+	$(BIN)/pip install --quiet transformers
 	$(BIN)/python benchmarks/run.py --peer-python $(PEERS)/bin/python $(CASES)
 
 # Fails where there is no GPU, rather than skipping.

@@ -83,13 +83,13 @@ def save_graph(output, indices, distances):
         )
 
 
-def pynndescent_knn(source, output, count, metric):
+def pynndescent_knn(source, output, count, listed):
+    """Listing more neighbours than are kept raises its recall."""
     from pynndescent import NNDescent
 
-    indices, distances = NNDescent(
-        load(source), metric=metric, n_neighbors=count + 1
-    ).neighbor_graph
-    save_graph(output, indices[:, 1:], distances[:, 1:])
+    listed = count if listed == "default" else int(listed)
+    indices, distances = NNDescent(load(source), n_neighbors=listed + 1).neighbor_graph
+    save_graph(output, indices[:, 1 : count + 1], distances[:, 1 : count + 1])
 
 
 def faiss_knn(source, output, count, factory):

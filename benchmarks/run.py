@@ -14,7 +14,7 @@ from pathlib import Path
 
 from dimred_dask.settings.methods import SELECTORS
 from quality import quality_of
-from workloads import DATA, LAYOUTS, ORDERS, workload
+from workloads import DATA, LAYOUTS, workload
 
 HERE = Path(__file__).parent
 DIMRED = Path(sys.executable).with_name("dimred")
@@ -38,7 +38,7 @@ ONE, TWO = "--workers 1 --threads 1", "--workers 2 --threads 1"
 LIMITED = "--memory-limit 500MB"
 ARPACK = "scikit-learn arpack"
 SKLEARN_WIDE = ("scikit-learn randomized", ARPACK)
-NN_DESCENT, BRUTE = "pynndescent euclidean", "scikit-learn euclidean"
+NN_DESCENT, BRUTE = "pynndescent default", "scikit-learn euclidean"
 MANIFOLDS, OPEN_TSNE = "manifolds-rs fft_3k", "openTSNE auto"
 EAGER, COMPILED = "torch eager", "torch compile"
 CLASSIC = "--hidden none --batch-size 256 --epochs 20 --device"
@@ -61,7 +61,8 @@ CASES = {
     "pca-wide": Case("pca", "wide", 50, SKLEARN_WIDE),
     "pca-square": Case("pca", "square", 50, SKLEARN_WIDE),
     **{f"pca-{name}": Case("pca", name, 20, ("scikit-learn covariance_eigh",)) for name in LAYOUTS},
-    **{f"knn-{name}": Case("knn", name, 15, (NN_DESCENT,)) for name in ORDERS},
+    "knn-sorted": Case("knn", "sorted", 15, (NN_DESCENT, "pynndescent 30")),
+    "knn-repeated": Case("knn", "repeated", 15, (NN_DESCENT,)),
     "lda": Case("lda", "fashion-1m", 9, ("scikit-learn eigen",)),
     "iris-pca": Case("pca", "iris", 2, (IMPORTS,), ("", TWO)),
     "iris-lda": Case("lda", "iris", 2, (IMPORTS,), ("", TWO)),
@@ -72,10 +73,12 @@ CASES = {
     ),
     "knn-uniform": Case("knn", "uniform", 15, ("faiss Flat", BRUTE)),
     "knn-clustered": Case("knn", "clustered", 15, (NN_DESCENT,)),
-    "knn-embeddings": Case("knn", "embeddings", 15, (NN_DESCENT,)),
-    "knn-topics": Case("knn", "topics", 15, (NN_DESCENT,)),
+    "knn-embeddings": Case("knn", "embeddings", 15, (NN_DESCENT, "pynndescent 19")),
+    "knn-topics": Case("knn", "topics", 15, (NN_DESCENT, "pynndescent 18")),
+    "knn-glosses": Case("knn", "glosses", 15, (NN_DESCENT, "pynndescent 30")),
+    "knn-tokens": Case("knn", "tokens", 15, (NN_DESCENT, "pynndescent 60")),
     "knn-small-clusters": Case("knn", "small-clusters", 15, (NN_DESCENT,)),
-    "knn-cell-types": Case("knn", "cell-types", 15, (NN_DESCENT,)),
+    "knn-cell-types": Case("knn", "cell-types", 15, (NN_DESCENT, "pynndescent 30")),
     "knn-scales": Case("knn", "scales", 15, (NN_DESCENT,)),
     "knn-sparse": Case("knn", "sparse-small", 15, (BRUTE,)),
     "knn-limited": Case("knn", "fashion-1m", 15, options=("--workers 2 --memory-limit 1GB",)),

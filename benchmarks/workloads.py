@@ -12,6 +12,8 @@ import numpy as np
 import zarr
 from scipy import sparse
 
+import language
+
 DATA = Path(os.environ.get("DIMRED_BENCHMARK_DATA", Path(__file__).parent / "data"))
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 CHUNK_ROWS = 10_000
@@ -95,8 +97,12 @@ def write_topics(group: zarr.Group, rows: int, columns: int) -> None:
     values = rng.standard_normal((1000, 24))[topics] + 0.6 * rng.standard_normal((rows, 24))
     for width in (256, columns):
         values = np.tanh(values @ rng.standard_normal((values.shape[1], width)) / 4)
-    values /= np.linalg.norm(values, axis=1, keepdims=True)
-    group.create_array("X", data=values.astype("f4"), chunks=(CHUNK_ROWS, columns))
+    write_unit_rows(group, values)
+
+
+def write_unit_rows(group: zarr.Group, values: np.ndarray) -> None:
+    values = values / np.linalg.norm(values, axis=1, keepdims=True)
+    group.create_array("X", data=values.astype("f4"), chunks=(CHUNK_ROWS, values.shape[1]))
 
 
 def write_cell_types(group: zarr.Group, rows: int, columns: int) -> None:
@@ -238,6 +244,8 @@ WORKLOADS: dict[str, Callable[[zarr.Group], None]] = {
     "embeddings": lambda group: write_points(group, 100_000, 768, 100, 40),
     "small-clusters": lambda group: write_points(group, 150_000, 768, 1000, 16),
     "topics": lambda group: write_topics(group, 200_000, 768),
+    "glosses": lambda group: write_unit_rows(group, language.gloss_embeddings()),
+    "tokens": lambda group: write_unit_rows(group, language.token_embeddings()),
     "cell-types": lambda group: write_cell_types(group, 200_000, 50),
     "cell-types-small": lambda group: write_cell_types(group, 20_000, 50),
     "cell-types-wide": lambda group: write_cell_types(group, 400_000, 256),

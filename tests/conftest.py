@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, settings
 from threadpoolctl import threadpool_limits
 
 from dimred_dask.methods import rows
-from dimred_dask.runs import pace
+from dimred_dask.runs import autoencoder, pace, plan
 from dimred_dask.storage import arrays, restage
 
 settings.register_profile(

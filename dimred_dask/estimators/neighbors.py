@@ -15,7 +15,6 @@ from dimred_dask.estimators.inputs import caller_for, is_in_memory
 from dimred_dask.numerics.blocks import Array
 from dimred_dask.runs.calling import PrivateFolder, run_for
 from dimred_dask.runs.catalogue import searching_job
-from dimred_dask.runs.job import Job
 from dimred_dask.runs.saving import copy_members
 from dimred_dask.settings import InputSettings, KNNSettings, LLESettings, TSNESettings
 from dimred_dask.storage import results
@@ -28,7 +27,7 @@ class _Result(PrivateFolder):
     """It is pickled with its files."""
 
     @classmethod
-    def of(cls, job: Job, source: Input) -> tuple[Self, dict[str, Any]]:
+    def of(cls, job: Any, source: Input) -> tuple[Self, dict[str, Any]]:
         """With its record."""
         result = cls.for_job(caller := caller_for(source), job)
         return result, run_for(caller, job, result.path)

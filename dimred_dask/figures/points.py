@@ -11,7 +11,7 @@ from dimred_dask.errors import InputError
 from dimred_dask.figures.style import short
 from dimred_dask.figures.subject import Subject
 from dimred_dask.numerics.blocks import Array, dense
-from dimred_dask.numerics.selection.folds import chances
+from dimred_dask.numerics.chance import chances
 from dimred_dask.storage import conventions
 from dimred_dask.storage.decoding import as_text, natural_order
 from dimred_dask.storage.opening import Opener

@@ -13,7 +13,7 @@ from dask.delayed import Delayed
 from dimred_dask.cluster.runner import Runner, make_blocks, map_blocks
 from dimred_dask.errors import InputError, TooLittleError
 from dimred_dask.numerics import missing
-from dimred_dask.numerics.blocks import Array, Block, float_type
+from dimred_dask.numerics.blocks import Array, Block, float_type, stacked
 from dimred_dask.numerics.columns import column_moments, merge_column_moments
 from dimred_dask.storage.labels import UNLABELLED
 from dimred_dask.storage.tables import region
@@ -128,6 +128,11 @@ def row_numbers(values: da.Array) -> da.Array:
 def _row_numbers(block_info: dict[Any, Any]) -> Array:
     rows = region(block_info, None)[0]
     return np.arange(rows.start, rows.stop)[:, None]
+
+
+def stack(*parts: tuple[Block, ...]) -> tuple[Block, ...]:
+    """Merges results for blocks of rows."""
+    return tuple(stacked(pieces) for pieces in zip(*parts, strict=True))
 
 
 def side_by_side(*parts: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, registry
 
 _njit: Any = numba.njit
 
@@ -61,6 +61,11 @@ intrinsic: Any = numba.extending.intrinsic
 LANES = 8
 
 
+def processor_features() -> list[str]:
+    """Those that Numba compiles for, such as +avx2."""
+    return registry.cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
 class Code:
     """Writes the LLVM for one call of an intrinsic. Arguments are named by their position."""
 
@@ -87,6 +92,11 @@ class Code:
         zeros = ir.VectorType(cgutils.int32_t, lanes)(None)
         return self.builder.shuffle_vector(single, single, zeros)
 
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        kind = ir.FunctionType(result, [each.type for each in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return self.builder.call(function, arguments)
+
     def _array(self, position: int) -> Any:
         array = self.context.make_array(self.types[position])
         return array(self.context, self.builder, self.arguments[position])
@@ -96,14 +106,12 @@ class Code:
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start loading array[index] into the cache. An index past the end is harmless."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        address = builder.bitcast(builder.gep(start, [arguments[1]]), cgutils.voidptr_t)
-        flag = cgutils.int32_t
-        kind = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, flag(0), flag(3), flag(1)])  # read, keep, data
-        return context.get_dummy_value()
+    def generate(*call: Any) -> Any:
+        code = Code(*call)
+        address = code.builder.bitcast(code.address(0, code.value(1)), cgutils.voidptr_t)
+        flags = map(cgutils.int32_t, (0, 3, 1))  # read, keep, data
+        code.call("llvm.prefetch.p0", ir.VoidType(), address, *flags)
+        return code.context.get_dummy_value()
 
     return numba.void(array, index), generate
 

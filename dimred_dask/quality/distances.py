@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from dimred_dask.numerics.blocks import Array, Block, dense, is_thin, row_tiles, spans
 from dimred_dask.numerics.compiled import lean_kernel
@@ -28,18 +27,6 @@ class Probes(NamedTuple):
 class Nearest(NamedTuple):
     distances: Array  # (probes, count), nearest first
     numbers: Array
-
-
-def unit_rows(block: Block) -> Block:
-    """Between these, plain distance ranks as cosine distance does."""
-    block = block.astype(np.float64)
-    lengths = np.sqrt((block * block).sum(axis=1))
-    factors = 1 / np.where(lengths > 0, lengths, 1)
-    return (
-        sparse.csr_array(block * factors[:, None])
-        if sparse.issparse(block)
-        else block * factors[:, None]
-    )
 
 
 def nearest_in(block: Block, numbers: Array, probes: Probes, count: int) -> Nearest:

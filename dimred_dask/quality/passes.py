@@ -1,6 +1,7 @@
 """The passes over an embedding and its input that the measures need."""
 
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ from dask.delayed import Delayed
 
 from dimred_dask.errors import TooLittleError
 from dimred_dask.methods.base import Model
-from dimred_dask.methods.rows import Rows
-from dimred_dask.numerics.blocks import Array, Block, dense, stacked
+from dimred_dask.methods.rows import Rows, stack
+from dimred_dask.numerics.blocks import Array, Block, dense
+from dimred_dask.numerics.lengths import on_sphere
 from dimred_dask.numerics.products import add
 from dimred_dask.quality import distances, measures
 from dimred_dask.quality.distances import Nearest, Probes
@@ -20,7 +22,7 @@ NEIGHBORS = 10
 
 def gather(rows: Rows, numbers: Array) -> Delayed:
     """Those of the rising `numbers` that take part, and their rows."""
-    return rows.numbered().reduce("sample", partial(_pick, numbers), _join)
+    return rows.numbered().reduce("sample", partial(_pick, numbers), stack)
 
 
 def judge(
@@ -36,7 +38,7 @@ def judge(
     runner, count = source.runner, min(NEIGHBORS, (total - 1) // 2)
     source, embedding = source.with_means_filled().numbered(), embedding.numbered()
     coded = gather(embedding, drawn)
-    numbers = runner.fetch(_numbers, coded)
+    numbers = runner.fetch(itemgetter(0), coded)
     if count < 1 or len(numbers) < 3:
         raise TooLittleError("Too few rows are complete to judge an embedding by.")
     places = runner.call(_probes, False, coded)
@@ -67,17 +69,8 @@ def _pick(wanted: Array, block: Block, numbers: Array) -> tuple[Array, Block]:
     return numbers[places], block[places]
 
 
-def _join(*parts: tuple[Array, Block]) -> tuple[Array, Block]:
-    numbers, blocks = zip(*parts, strict=True)
-    return np.concatenate(numbers), stacked(blocks)
-
-
-def _numbers(picked: tuple[Array, Block]) -> Array:
-    return picked[0]
-
-
 def _compared(is_cosine: bool, block: Block) -> Block:
-    return distances.unit_rows(block) if is_cosine else block
+    return on_sphere(block.astype(np.float64)) if is_cosine else block
 
 
 def _probes(is_cosine: bool, picked: tuple[Array, Block]) -> Probes:

@@ -161,7 +161,7 @@ def awkward_inputs():
     )
 
 
-@pytest.mark.parametrize("case", awkward_inputs(), ids=lambda case: case[0])
+@pytest.mark.parametrize("case", list(awkward_inputs()), ids=lambda case: case[0])
 def test_automatic_scaling_and_loss(source, out, case):
     metrics = train(source, out, case[1], **QUICK)
     assert (metrics["scaling"], metrics["loss"]) == case[2:]

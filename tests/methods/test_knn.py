@@ -14,6 +14,7 @@ from sklearn.neighbors import NearestNeighbors
 from dimred_dask.cluster.resources import Capacity
 from dimred_dask.errors import InputError
 from dimred_dask.methods.knn import following, routes, search
+from dimred_dask.numerics.compiled import processor_features
 from dimred_dask.numerics.neighbors import cells, keys, leads, recall, space
 from dimred_dask.runs.knn import KNNJob
 from dimred_dask.settings import InputSettings, KNNSettings
@@ -122,6 +123,19 @@ def test_projected_rows_are_searched_exactly(source, out, metric, dtype):
     assert recall_of(out, values, metric, rows=slice(None, None, 9)) == 1
 
 
+@pytest.mark.parametrize(("metric", "dtype"), [("euclidean", "f4"), ("cosine", "f8")])
+def test_coded_rows_are_searched_exactly(tmp_path, source, out, metric, dtype):
+    values = np.random.default_rng(0).standard_t(4, (5200, 270)).astype(dtype)
+    values[100:140], values[150], values[160:200] = values[7], 0, values[8] + values[160:200] / 1e4
+    values, new = values[:5000], values[5000:] * np.geomspace(1e-3, 1e3, 200, dtype=dtype)[:, None]
+    chosen = space.choose_space(values, metric == "cosine", np.random.default_rng(0))
+    assert chosen.origin is not None or "+avx2" not in processor_features()
+    fit("knn", write_store(source, values), out, exact=True, metric=metric)
+    assert recall_of(out, values, metric, rows=slice(1000)) == 1
+    apply("transform", out, write_store(tmp_path / "new", new), tmp_path / "found")
+    assert recall_of(tmp_path / "found", new, metric, stored=values) == 1
+
+
 def test_copies_list_copies_whatever_the_chunks(tmp_path, block_bytes):
     block_bytes(100)
     values = np.random.default_rng(0).random((10, 4))
@@ -209,12 +223,18 @@ def test_a_lead_is_followed_once():
     assert [values.tolist() for values in wanted.visits()] == [[2], [0], [1]]
 
 
-def test_leads_that_run_out_give_way_to_a_plain_search(source, out, always_leads, monkeypatch):
-    monkeypatch.setattr(following, "STALLED", 0)
-    values = sheets(24_000, 24)
-    outcome = fit("knn", write_store(source, values), out, recall=0.9999)
-    assert "follow leads" in outcome["timings"] and "number rows" not in outcome["timings"]
-    assert recall_of(out, values, rows=slice(None, None, 16)) > 0.999
+@pytest.mark.parametrize(("columns", "further"), [(24, 3), (300, 3), (24, 0)])
+def test_where_leads_run_out_a_search_goes_on_or_starts_afresh(
+    source, out, always_leads, monkeypatch, columns, further
+):
+    monkeypatch.setattr(following, "MOST_ROUNDS", 0)
+    monkeypatch.setattr(following, "MOST_FURTHER", further)
+    monkeypatch.setattr(following, "MOST_CELLS", 4)
+    values = sheets(24_000, columns, apart=2)
+    stages = fit("knn", write_store(source, values), out)["timings"]
+    assert "first search" in stages
+    assert ("further search" in stages) == ("number rows" in stages) == bool(further)
+    assert recall_of(out, values, rows=slice(None, None, 16)) > 0.985
 
 
 def test_uniform_high_dimensional_rows_are_searched_exactly(source, out):

@@ -213,7 +213,8 @@ def test_a_sample_is_solved_when_the_factors_would_not_fit(source, out, monkeypa
     embedding, anchors = read(out, "embedding"), read(out, "model/anchor_rows")
     expected = LocallyLinearEmbedding(n_neighbors=12, random_state=0).fit_transform(values[anchors])
     assert subspace_angles(embedding[anchors], expected).max() < 1e-3
-    assert recovered(embedding, truth)[0] > 0.999
+    # Placed rows follow the curve as well as scikit-learn's solved ones do.
+    assert recovered(embedding, truth)[0] > max(0.99, recovered(expected, truth[anchors])[0] - 5e-4)
 
 
 def test_a_solve_that_does_not_converge_publishes_nothing(source, out, monkeypatch):

@@ -56,7 +56,9 @@ def assert_near(outcome, counts):
         for array in outcome["arrays"].values()
     )
     for name, estimate in outcome["plan"]["estimate"].items():
-        assert estimate == pytest.approx(counts[name], rel=0.25, abs=SLACK.get(name, 50_000)), name
+        # By chance, a sample can make some regions so large that they are split.
+        share = 0.35 if name == "scratch_opens" else 0.25
+        assert estimate == pytest.approx(counts[name], rel=share, abs=SLACK.get(name, 50_000)), name
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,38 @@
-"""A short search, then rounds in which rows follow leads: see `numerics.neighbors.leads`."""
+"""A short search, then rounds in which rows follow leads: see `numerics.neighbors.leads`.
+
+Where leads run out, as between parts of a cluster that list only their own rows, a further search
+goes on from what was found. It reaches just far enough for what the probes still lack.
+"""
 
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from dask.delayed import Delayed
 
 from dimred_dask.cluster.runner import map_numbers
 from dimred_dask.methods.knn.shelves import Shelves
 from dimred_dask.methods.knn.shelving import Extent, Goal, Probes, Shelved
-from dimred_dask.methods.knn.sweep import Probed, measure, sweep
+from dimred_dask.methods.knn.sweep import Probed, in_order, measure, sweep
 from dimred_dask.numerics.blocks import Array
 from dimred_dask.numerics.neighbors import centres, keys, leads
-from dimred_dask.numerics.neighbors.cells import Cells, Search
+from dimred_dask.numerics.neighbors.cells import Cells
 from dimred_dask.numerics.neighbors.panels import WIDTH
-from dimred_dask.numerics.neighbors.recall import NARROW_SLABS, Recall
+from dimred_dask.numerics.neighbors.recall import (
+    EXACT,
+    Needs,
+    Recall,
+    choose_reach,
+    still_needed,
+)
+from dimred_dask.numerics.neighbors.search import Search
 from dimred_dask.numerics.products import add
 
-MOST_ROUNDS = 6
+MOST_ROUNDS, MOST_FURTHER = 6, 3
 STALLED = 0.7  # of the misses: leads have run out if a round leaves more
-# Parts of a cluster that list only their own rows get no lead to each other, but near centres do.
+LEFT_TO_LEADS = 0.3  # of the misses
+LEAST_WIDENING = 0.04
 FIRST_CELLS, MOST_CELLS = 10, leads.MOST_LEADS // WIDTH
-WORTH_BRIDGING = 0.8  # leads that run out at a lower recall have more wrong with them
 
 
 class Book(NamedTuple):
@@ -56,30 +68,34 @@ class Book(NamedTuple):
         return Search(self.cells(part), *self.goal._replace(neighbors=count), reach)
 
 
-def follow_leads(shelved: Shelved, reach: float) -> Recall | None:
-    """The recall that holds, or None if the leads ran out before it did."""
+def follow_leads(shelved: Shelved, needs: Delayed, reach: float) -> Recall | None:
+    """The recall that holds, or None if the search must start afresh."""
     runner, parts = shelved.runner, shelved.stored_parts
     firsts = runner.fetch(_firsts, shelved.extent)
     if firsts[-1] > keys.MOST_ROWS:
         return None
     book = Book(shelved.stored, shelved.goal, firsts)
     tasks = map_numbers(partial(_start, book, reach), parts, shelved.extent, shelved.probes)
-    measured = runner.fetch(measure, runner.fold("first search", tasks, add), shelved.exact)
-    rounds, missed, has_bridged = 0, np.inf, False
-    while not measured.holds(shelved.wanted_recall):
-        is_stalled = 1 - measured.mean > STALLED * missed
-        if rounds == MOST_ROUNDS or (
-            is_stalled and (has_bridged or measured.mean < WORTH_BRIDGING)
-        ):
-            return None
-        has_bridged |= is_stalled
-        runner.drain("link rows", map_numbers(partial(_link, book, rounds), parts))
-        runner.fetch(Shelves.discard, book.shelves, f"links/{rounds - 1}")
-        follow = partial(_follow, book, rounds, is_stalled)
-        tasks = map_numbers(follow, parts, shelved.extent, shelved.probes)
-        probed, missed = runner.fold("follow leads", tasks, add), 1 - measured.mean
-        measured = runner.fetch(measure, probed, shelved.exact)
-        runner.fetch(Shelves.discard, book.shelves, f"round/{rounds}")
+    probed, wanted = runner.fold("first search", tasks, add), shelved.wanted_recall
+    rounds, links, missed, reaches = 0, 0, np.inf, [-np.inf]
+    while not (measured := runner.fetch(measure, probed, shelved.exact)).holds(wanted):
+        runner.fetch(Shelves.discard, book.shelves, f"round/{rounds - 1}")
+        if 1 - measured.mean <= STALLED * missed and links < MOST_ROUNDS:
+            runner.drain("link rows", map_numbers(partial(_link, book, rounds, links), parts))
+            runner.fetch(Shelves.discard, book.shelves, f"links/{links - 1}")
+            stage, task = "follow leads", partial(_follow, book, rounds, links)
+            missed, links = 1 - measured.mean, links + 1
+        else:
+            # New neighbours bring new leads, so the first such search need not find all.
+            is_first = len(reaches) == 1 and links < MOST_ROUNDS
+            aim = min(wanted, 1 - is_first * LEFT_TO_LEADS * (1 - measured.mean))
+            reach = runner.fetch(_reach_for, aim, needs, probed, shelved.exact)
+            if reach == EXACT or len(reaches) > MOST_FURTHER:
+                return None
+            reaches.append(max(reach, reaches[-1] + LEAST_WIDENING))
+            stage, task = "further search", partial(_search_further, book, rounds, reaches[-1])
+            missed = np.inf
+        probed = runner.fold(stage, map_numbers(task, parts, shelved.extent, shelved.probes), add)
         rounds += 1
     runner.drain("number rows", map_numbers(partial(_finish, book, rounds), parts))
     return measured
@@ -92,7 +108,7 @@ def _firsts(extent: Extent) -> Array:
 def _start(book: Book, reach: float, part: int, extent: Extent, probes: Probes) -> Probed:
     search = book.search(part, reach)
     search.roughen()
-    if len(search.work.shares) > NARROW_SLABS:
+    if search.queries.is_wide:
         wanted, count = book.no_leads(part), FIRST_CELLS + book.goal.neighbors // 6
         wanted.send(_nearest_cells(book, part, extent, min(count, MOST_CELLS)))
         visits = wanted.visits()
@@ -135,7 +151,7 @@ def _keep(
     return ((rows[is_probe], found[places[is_probe]]),)
 
 
-def _link(book: Book, number: int, part: int) -> None:
+def _link(book: Book, number: int, version: int, part: int) -> None:
     kept = book.kept(number, part)
     ours = kept["forward"]
     backward = leads.no_backward_keys(len(ours))
@@ -144,23 +160,33 @@ def _link(book: Book, number: int, part: int) -> None:
         if part in theirs["named"]:
             leads.note_backward(ours, book.firsts[part], theirs["forward"], first, backward)
     links = np.column_stack([book.addresses(part), keys.key_rows(backward), keys.key_rows(ours)])
-    followed = (book.links(number - 1, part).addresses if number else links).copy()
+    followed = (book.links(version - 1, part).addresses if version else links).copy()
     followed[kept["is_owed"]] = keys.NO_ROW
-    book.shelves.put(f"links/{number}/{part}", **leads.Links.since(links, followed)._asdict())
+    book.shelves.put(f"links/{version}/{part}", **leads.Links.since(links, followed)._asdict())
+
+
+def _reach_for(aim: float, needs: Needs, probed: Probed, exact: Array) -> float:
+    return choose_reach(still_needed(needs, in_order(probed), exact), aim, -np.inf, None)
+
+
+def _search_further(
+    book: Book, number: int, reach: float, part: int, extent: Extent, probes: Probes
+) -> Probed:
+    search, kept = book.search(part, reach), book.kept(number, part)
+    search.go_on_from(kept["keys"], may_repeat=True)
+    sweep(search, extent, book.cells)
+    return _keep(book, number + 1, part, search.work.keys, probes, kept["is_owed"])
 
 
 def _follow(
-    book: Book, number: int, bridges: bool, part: int, extent: Extent, probes: Probes
+    book: Book, number: int, links: int, part: int, extent: Extent, probes: Probes
 ) -> Probed:
     wanted = book.no_leads(part)
-    _mark_leads(book, number, part, wanted, True)
-    if bridges:
-        wanted.send(_nearest_cells(book, part, extent, MOST_CELLS))
-    if number:
-        _mark_leads(book, number, part, wanted, False)
+    _mark_leads(book, links, part, wanted, True)
+    if links:
+        _mark_leads(book, links, part, wanted, False)
     search = book.search(part, 0)
-    # In falling order, keys are a heap.
-    search.work.keys[:] = book.kept(number, part)["keys"][:, ::-1]
+    search.go_on_from(book.kept(number, part)["keys"], may_repeat=False)
     # A row has been to the cells of its neighbours. A second visit would list them twice.
     wanted.call_back(keys.key_rows(search.work.keys))
     visits, is_owed = wanted.visits(), wanted.is_cut_short

@@ -112,9 +112,10 @@ def offer_routes(
 
 
 def _row_bytes(stored: Problem, item_bytes: int) -> int:
-    """Of one row on scratch. Narrow rows are dense; wide ones may also carry a projection."""
+    """Of one row on scratch. Narrow rows are dense; wide ones also carry a projection or a code."""
     if stored.columns <= MOST_RAW_AXES:
         return stored.columns * item_bytes + 16
     is_sparse = stored.values < stored.rows * stored.columns
     original = stored.values * (item_bytes + 4 * is_sparse) // stored.rows
-    return original + 4 * min(MOST_AXES, stored.columns) + 16
+    code = 0 if is_sparse else 9 * stored.columns // 8
+    return original + max(4 * min(MOST_AXES, stored.columns), code) + 16

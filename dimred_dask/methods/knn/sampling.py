@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from dask.delayed import Delayed
 
-from dimred_dask.methods.rows import Rows
-from dimred_dask.numerics.blocks import Array, Block, float_type, stacked
+from dimred_dask.methods.rows import Rows, stack
+from dimred_dask.numerics.blocks import Array, Block, float_type
+from dimred_dask.numerics.chance import chances
 
 
 class Draw(NamedTuple):
@@ -24,12 +25,8 @@ class Draw(NamedTuple):
         total, count, one = np.uint64(self.total), np.uint64(self.size), np.uint64(1)
         runs = ((rows.astype(np.uint64) + one) * count - one) // total
         starts, stops = runs * total // count, (runs + one) * total // count
-        # A hash of the run gives each block its random numbers without making all the others.
-        mixed = runs + np.random.SeedSequence(self.seed).generate_state(1, np.uint64)
-        for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
-            mixed *= np.uint64(factor)
-            mixed ^= mixed >> np.uint64(31)
-        return np.where(rows == starts + mixed % (stops - starts), runs.astype(np.int64), -1)
+        places = (chances(runs, self.seed) * (stops - starts)).astype(np.uint64)
+        return np.where(rows == starts + places, runs.astype(np.int64), -1)
 
 
 def draw_sample(rows: Rows, count: int, seed: int, stage: str) -> Delayed:
@@ -41,7 +38,3 @@ def _sample_block(draw: Draw, block: Block, rows: Array) -> tuple[Array, Block]:
     taken = draw.runs(rows) >= 0
     taken[0] |= not taken.any()  # or skipped rows could leave the sample empty
     return rows[taken], block[taken].astype(float_type(block.dtype))
-
-
-def stack(*parts: tuple[Block, ...]) -> tuple[Block, ...]:
-    return tuple(stacked(pieces) for pieces in zip(*parts, strict=True))

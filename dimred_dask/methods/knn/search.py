@@ -57,7 +57,7 @@ def _approximate(shelved: Shelved) -> recall.Recall | None:
     reach = runner.fetch(recall.choose_reach, needs, wanted, -np.inf, None)
     if shelved.goal.is_self and not shelved.space.is_sparse:
         first = runner.fetch(recall.reach_before_leads, needs, reach)
-        if first is not None and (measured := follow_leads(shelved, first)):
+        if first is not None and (measured := follow_leads(shelved, needs, first)):
             return measured
     if shelved.asking_rows >= TRIAL_WORTH_ROWS:
         reach = _tried_reach(shelved, needs, reach - TRIAL_OFFSET)

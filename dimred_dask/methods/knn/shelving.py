@@ -17,8 +17,9 @@ from dimred_dask.methods.knn.shelves import Parts, Shelves, Tally, merge_tallies
 from dimred_dask.methods.rows import Rows
 from dimred_dask.numerics.blocks import Array, Block, float_type
 from dimred_dask.numerics.neighbors import keys, recall
-from dimred_dask.numerics.neighbors.cells import Cells, Points, Search, make_cells
+from dimred_dask.numerics.neighbors.cells import Cells, Points, make_cells
 from dimred_dask.numerics.neighbors.regions import RegionTree, fit_tree
+from dimred_dask.numerics.neighbors.search import Search
 from dimred_dask.numerics.neighbors.space import Space, choose_space
 from dimred_dask.settings import KNNSettings
 from dimred_dask.storage.places import Place
@@ -110,7 +111,7 @@ def shelve(
             drawn = draw_sample(queries, 2 * PROBES, seed, "sample new rows")
     probes = None if is_exact else runner.call(_choose_probes, sample, drawn, setup, goal, seed)
     del sample, drawn
-    building = map_numbers(partial(_build, shelves, goal), count, parts, probes)
+    building = map_numbers(partial(_build, shelves, goal), count, parts, setup, probes)
     built = runner.fold("build cells", building, _merge_built, 4)
     return Shelved(
         runner,
@@ -144,7 +145,7 @@ def _set_up(
 
 
 def _bare_space(setup: Setup) -> Space:
-    return setup.space._replace(mean=None, axes=None)
+    return setup.space._replace(mean=None, axes=None, origin=None)
 
 
 def _sort(rows: Rows, shelves: Shelves, setup: Delayed, route: SearchRoute, stage: str) -> Delayed:
@@ -160,7 +161,9 @@ def _group_new(queries: Rows, asking: Shelves, setup: Delayed, route: SearchRout
     except TooLittleError:
         return 0
     _, count = queries.runner.fetch(_count, parts)
-    queries.runner.drain("group new rows", map_numbers(partial(_group, asking), count, parts))
+    queries.runner.drain(
+        "group new rows", map_numbers(partial(_group, asking), count, parts, setup)
+    )
     return count
 
 
@@ -178,18 +181,18 @@ def _choose_probes(
 ) -> Probes:
     chosen = np.sort(np.random.default_rng(seed).permutation(len(drawn[0]))[:PROBES])
     points = setup.space.points(drawn[1][chosen], drawn[0][chosen])
-    search = Search(make_cells(points), *goal, recall.EXACT)
+    search = Search(make_cells(points, origin=setup.space.origin), *goal, recall.EXACT)
     some = slice(None, None, -(-len(sample[0]) // BOUNDING_ROWS))
     candidates = setup.space.points(sample[1][some], sample[0][some])
-    search.offer(make_cells(candidates, goal.neighbors + 1, rounds=0))
+    search.offer(make_cells(candidates, goal.neighbors + 1, 0, setup.space.origin))
     return Probes(points, search.queries, keys.key_squares(search.neighbours()[1][:, -1]))
 
 
 def _build(
-    shelves: Shelves, goal: Goal, part: int, parts: Parts, probes: Probes | None
+    shelves: Shelves, goal: Goal, part: int, parts: Parts, setup: Setup, probes: Probes | None
 ) -> tuple[Extent, Array | None]:
     """With the probes' exact neighbours within this part."""
-    cells = make_cells(shelves.points(parts, part), goal.neighbors + 1)
+    cells = make_cells(shelves.points(parts, part), goal.neighbors + 1, origin=setup.space.origin)
     shelves.put_cells(part, cells)
     if probes is None:
         return Extent.of(cells), None
@@ -204,5 +207,5 @@ def _merge_built(*parts: tuple[Extent, Array | None]) -> tuple[Extent, Array | N
     return extent, None if found[0] is None else keys.nearest_of(*found)
 
 
-def _group(shelves: Shelves, part: int, parts: Parts) -> None:
-    shelves.put_cells(part, make_cells(shelves.points(parts, part)))
+def _group(shelves: Shelves, part: int, parts: Parts, setup: Setup) -> None:
+    shelves.put_cells(part, make_cells(shelves.points(parts, part), origin=setup.space.origin))

@@ -9,7 +9,8 @@ from dimred_dask.methods.knn.shelves import Shelves
 from dimred_dask.methods.knn.shelving import Extent, Goal, Probes
 from dimred_dask.numerics.blocks import Array
 from dimred_dask.numerics.neighbors import recall
-from dimred_dask.numerics.neighbors.cells import Cells, Search
+from dimred_dask.numerics.neighbors.cells import Cells
+from dimred_dask.numerics.neighbors.search import Search
 
 # An approximate search ends after this many parts in a row that gave nothing.
 BARREN_PARTS = 24
@@ -54,6 +55,10 @@ def search_part(
     return ((rows[is_probe], found[is_probe]),)
 
 
-def measure(probed: Probed, exact: Array) -> recall.Recall:
+def in_order(probed: Probed) -> Array:
     rows, found = map(np.concatenate, zip(*probed, strict=True))
-    return recall.measure(found[np.argsort(rows), : exact.shape[1]], exact)
+    return found[np.argsort(rows)]
+
+
+def measure(probed: Probed, exact: Array) -> recall.Recall:
+    return recall.measure(in_order(probed)[:, : exact.shape[1]], exact)

@@ -12,8 +12,8 @@ import numpy as np
 from dask.delayed import Delayed
 
 from dimred_dask.cluster.runner import map_blocks
-from dimred_dask.methods.knn.sampling import Draw, stack
-from dimred_dask.methods.rows import Rows, row_numbers
+from dimred_dask.methods.knn.sampling import Draw
+from dimred_dask.methods.rows import Rows, row_numbers, stack
 from dimred_dask.numerics.blocks import Array, Block, dense, float_type
 from dimred_dask.numerics.neighbors.cells import row_digests
 from dimred_dask.storage.labels import UNLABELLED

@@ -15,7 +15,8 @@ from dimred_dask.methods.pca.model import PCAModel
 from dimred_dask.methods.rows import Rows
 from dimred_dask.numerics import missing
 from dimred_dask.numerics.blocks import Array, Block, dense, float_type
-from dimred_dask.numerics.neighbors.space import power_of_two_scale, squared_lengths, unit_rows
+from dimred_dask.numerics.lengths import squared_lengths, unit_rows
+from dimred_dask.numerics.neighbors.space import power_of_two_scale
 from dimred_dask.numerics.products import Centred
 from dimred_dask.settings import PCASettings
 

@@ -16,9 +16,10 @@ from dimred_dask.methods.select.model import SelectModel
 from dimred_dask.methods.select.samples import Samples, draw_samples
 from dimred_dask.methods.select.task import Sizing, Task, chosen_model, whole_profile
 from dimred_dask.numerics.blocks import Array, Block, dense
+from dimred_dask.numerics.chance import chances
 from dimred_dask.numerics.moments import block_moments
 from dimred_dask.numerics.products import add
-from dimred_dask.numerics.selection.folds import FOLDS, Curve, chances, folds_of, ranked
+from dimred_dask.numerics.selection.folds import FOLDS, Curve, folds_of, ranked
 from dimred_dask.numerics.selection.regression import HeldOut, Regression, path_scores
 
 # Each task's trees never see the first of its folds, and are judged on the second.

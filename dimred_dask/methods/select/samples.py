@@ -9,7 +9,7 @@ from dask.delayed import Delayed
 from dimred_dask.methods.rows import Rows
 from dimred_dask.methods.select.task import Sizing, Task
 from dimred_dask.numerics.blocks import Array, Block
-from dimred_dask.numerics.selection.folds import chances
+from dimred_dask.numerics.chance import chances
 from dimred_dask.numerics.selection.profile import Profile, block_profile, merge_profiles
 from dimred_dask.storage.places import Place
 from dimred_dask.storage.spill import block_parts, open_spill, read_slices, write_spill

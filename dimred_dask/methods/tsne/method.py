@@ -13,10 +13,10 @@ from dimred_dask.cluster.runner import Runner, Station
 from dimred_dask.errors import DimredError, InputError, count_text
 from dimred_dask.methods.base import Outputs
 from dimred_dask.methods.knn.graph import Graph
-from dimred_dask.methods.knn.sampling import draw_sample, stack
+from dimred_dask.methods.knn.sampling import draw_sample
 from dimred_dask.methods.maps.base import MapMethod, Needs, Placer, Solution, is_same_row
 from dimred_dask.methods.maps.neighbours import RUN_VALUES, Neighbours, anchor_runs
-from dimred_dask.methods.rows import Rows
+from dimred_dask.methods.rows import Rows, stack
 from dimred_dask.methods.tsne import bands
 from dimred_dask.methods.work import Work, stage
 from dimred_dask.numerics.blocks import Array, Block

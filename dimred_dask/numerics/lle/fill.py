@@ -12,7 +12,8 @@ from scipy import sparse
 from dimred_dask.numerics.blocks import Array, Block
 from dimred_dask.numerics.lle.symbolic import outline
 from dimred_dask.numerics.neighbors import keys, recall
-from dimred_dask.numerics.neighbors.cells import Search, make_cells
+from dimred_dask.numerics.neighbors.cells import make_cells
+from dimred_dask.numerics.neighbors.search import Search
 from dimred_dask.numerics.neighbors.space import choose_space
 
 PILOT_ROWS, PILOT_RATIO = 12_000, 4

@@ -1,17 +1,16 @@
 """Rows grouped into cells of up to 64, ready to search and to be searched."""
 
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from dimred_dask.numerics.blocks import Array, Block, spans, stacked
-from dimred_dask.numerics.neighbors import keys, partition, scan
-from dimred_dask.numerics.neighbors.leads import Visits
-from dimred_dask.numerics.neighbors.panels import WIDTH
+from dimred_dask.numerics.neighbors import codes, partition, scan
+from dimred_dask.numerics.neighbors.panels import WIDTH, aligned
 
 SPLIT_AXES = 64  # of projected rows, whose first axes matter most
+MOST_NARROW_AXES = 72
 TRADING_ROUNDS = 2
 TRADING_PARTNERS = 14
 
@@ -40,17 +39,37 @@ class Cells(NamedTuple):
 
     rows: Array  # (cells, WIDTH)
     sizes: Array
-    panels: Array  # (cells, axes, WIDTH)
+    panels: Array  # (cells, axes, WIDTH), of coordinates or of `codes`
+    origin: Array  # of the codes, or empty
     centres: Array
+    shown_centres: Array  # in the form that the panels have
     centre_panels: Array  # the centres of the cells that are searched, as panels
     spreads: Array  # root mean square distance of a cell's rows from its centre
     radii: Array
-    # Empty unless the panels hold projections. The originals are laid out like CSR, by place.
+    # Empty unless the panels hold projections or codes. The originals lie like CSR, by place.
     slack: Array
     lengths: Array  # squared
     values: Array
     indices: Array
     offsets: Array
+
+    @property
+    def is_coded(self) -> bool:
+        return len(self.origin) > 0
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether a cell's rows have too little in common to choose together where to look."""
+        return self.centres.shape[1] > MOST_NARROW_AXES
+
+    def slab_starts(self) -> Array:
+        return scan.slab_starts(self.centres.shape[1], self.is_coded)
+
+    def coordinates(self, places: Array) -> Array:
+        if self.is_coded:
+            axes = self.centres.shape[1]
+            return self.values.reshape(-1, axes)[self.offsets[places] // axes]
+        return self.panels[places // WIDTH, :, places % WIDTH]
 
     def places(self) -> Array:
         """Those in use, in the order of their rows' numbers."""
@@ -59,9 +78,13 @@ class Cells(NamedTuple):
 
 
 def make_cells(
-    points: Points, most_copies: int | None = None, rounds: int = TRADING_ROUNDS
+    points: Points,
+    most_copies: int | None = None,
+    rounds: int = TRADING_ROUNDS,
+    origin: Array | None = None,
 ) -> Cells:
-    """Copies of a row beyond `most_copies` still get neighbours, but are nobody's candidates."""
+    """Copies of a row beyond `most_copies` still get neighbours, but are nobody's candidates.
+    With an `origin`, the panels hold codes."""
     coordinates = np.ascontiguousarray(points.coordinates)
     leading = coordinates
     if points.originals is not None:
@@ -83,7 +106,12 @@ def make_cells(
         order = np.concatenate([order, extra])
 
     centres = partition.cell_centres(coordinates, order, starts)
-    panels, spreads, radii = partition.fill_panels(coordinates, order, starts, centres)
+    spreads, radii = partition.cell_radii(coordinates, order, starts, centres)
+    shown, shown_centres = coordinates, centres
+    if origin is not None:
+        shown, shown_centres = codes.encode(coordinates, origin), codes.encode(centres, origin)
+        points = points._replace(originals=coordinates, slack=np.zeros(len(shown), np.float32))
+    panels = _panels(shown, order, starts)
     sizes = np.diff(starts)
     used = np.arange(WIDTH) < sizes[:, None]
 
@@ -93,9 +121,7 @@ def make_cells(
         return placed
 
     groups = np.minimum(np.arange(0, searched + WIDTH, WIDTH), searched)
-    centre_panels, _, _ = partition.fill_panels(
-        centres, np.arange(searched), groups, centres[groups[:-1]]
-    )
+    centre_panels = _panels(centres, np.arange(searched), groups)
     spreads, radii = (np.pad(values, (0, WIDTH)) for values in (spreads, radii))
     rows = by_place(points.rows[order].astype(np.uint32))
     if points.originals is None or points.slack is None:
@@ -121,7 +147,9 @@ def make_cells(
         rows,
         sizes,
         panels,
+        centres[0, :0] if origin is None else origin,
         centres,
+        shown_centres,
         centre_panels,
         spreads,
         radii,
@@ -133,100 +161,12 @@ def make_cells(
     )
 
 
-class Search:
-    """The neighbours of some queries, among all the cells offered so far."""
-
-    def __init__(
-        self,
-        queries: Cells,
-        count: int,
-        skips_self: bool,
-        columns: int,
-        shares: Array | None,
-        reach: float,
-        bounds: Array | None = None,
-    ) -> None:
-        """`columns` are those of sparse rows. `bounds` are squared, in the order of the rows."""
-        self.queries, self.is_first = queries, True
-        self.places, self.cells = queries.places(), np.arange(len(queries.sizes))
-        squares = np.full(queries.rows.size, np.inf)
-        if bounds is not None:
-            squares[self.places] = bounds
-        mode = (
-            scan.SPARSE
-            if len(queries.lengths)
-            else scan.PROJECTED
-            if len(queries.slack)
-            else scan.RAW
-        )
-        slots = columns if mode == scan.SPARSE else 0
-        most = int(np.diff(queries.offsets[::WIDTH]).max(initial=0))
-        dtype = queries.panels.dtype
-        if shares is None or reach == np.inf:
-            shares = np.ones(len(scan.slab_starts(queries.panels.shape[1])))
-        self.work = scan.Work(
-            keys.empty_keys(squares, count),
-            np.zeros(queries.rows.shape, dtype),
-            np.zeros((WIDTH + 1, WIDTH), dtype),
-            np.zeros((0, WIDTH), dtype),
-            np.zeros((min(slots, most) + 1, WIDTH), queries.values.dtype),
-            np.zeros(slots, np.uint32),
-            np.zeros((3, WIDTH), queries.values.dtype),
-            shares.astype(dtype),
-            mode,
-            skips_self,
-            float(reach),
-            scan.LEANING * max(reach, 0.0) ** 2,
-        )
-
-    def roughen(self) -> None:
-        """Visit only cells that suit a cell's typical query, leaving the rest to leads."""
-        self.work = self.work._replace(leaning=scan.ROUGH_LEANING)
-
-    def cells_of(self, rows: Array) -> Array:
-        return np.unique(
-            self.places[np.isin(self.queries.rows.ravel()[self.places], rows)] // WIDTH
-        )
-
-    def restrict_to(self, cells: Array) -> None:
-        """Search for these cells of queries alone. They fare just as in a full search."""
-        self.cells, self.places = cells, self.places[np.isin(self.places // WIDTH, cells)]
-
-    def restart_unfilled(self) -> None:
-        """Go on only for the cells in which a query has a free place, afresh."""
-        is_short = keys.key_rows(self.work.keys[self.places, 0]) == keys.NO_ROW
-        self.restrict_to(np.unique(self.places[is_short] // WIDTH))
-        self.work.keys[self.places] = keys.empty_keys(np.array(np.inf), 1)
-
-    def adopt(self, cells: Array, found: Array) -> None:
-        """Take over the neighbours that a search restricted to these cells has found."""
-        self.work.keys[self.places[np.isin(self.places // WIDTH, cells)]] = found
-        self.cells = np.setdiff1d(self.cells, cells)
-
-    def offer(self, targets: Cells) -> int:
-        """Returns how many of the targets became someone's neighbour."""
-        to_centres = np.zeros((len(targets.centre_panels), WIDTH), targets.panels.dtype)
-        work = self.work._replace(to_centres=to_centres)
-        is_first, self.is_first = self.is_first, False
-        return scan.search_cells(self.queries, self.cells, targets, work, is_first)
-
-    def visit(self, visits: Visits, targets: Cells) -> None:
-        """For dense rows."""
-        scan.visit_cells(self.queries, self._by_rows, visits, targets, self.work)
-
-    @cached_property
-    def _by_rows(self) -> Array:
-        return np.ascontiguousarray(self.queries.panels.transpose(0, 2, 1))
-
-    def widest(self) -> float:
-        """No query wants a candidate farther than this."""
-        return np.inf if self.is_first else float(np.sqrt(self.work.limits.max()))
-
-    def neighbours(self) -> tuple[Array, Array]:
-        """The queries' row numbers, ascending, and each one's keys, nearest first."""
-        found = self.work.keys[self.places]
-        found.sort(axis=1)
-        return self.queries.rows.ravel()[self.places], found
+def _panels(points: Array, order: Array, starts: Array) -> Array:
+    # NaN, which for codes is in their terms.
+    blank = np.full(points.shape[1], np.nan, f"f{points.itemsize}").view(points.dtype)
+    panels = aligned((len(starts) - 1, len(blank), WIDTH), points.dtype)
+    partition.fill_panels(points, order, starts, blank, panels)
+    return panels
 
 
 def _partners(centres: Array) -> Array:

@@ -249,22 +249,27 @@ def trade_rows(points: Any, rows: Any, starts: Any, centres: Any, pairs: Any) ->
 
 
 @kernel
-def fill_panels(points: Any, rows: Any, starts: Any, centres: Any) -> tuple[Any, Any, Any]:
-    """The panels, NaN in unused lanes, with each cell's typical and largest radius."""
-    panels = np.empty((len(centres), points.shape[1], WIDTH), points.dtype)
+def cell_radii(points: Any, rows: Any, starts: Any, centres: Any) -> tuple[Any, Any]:
+    """Each cell's typical and largest."""
     spreads, radii = np.zeros(len(centres), points.dtype), np.zeros(len(centres), points.dtype)
-    for cell, panel in enumerate(panels):
+    for cell, centre in enumerate(centres):
         members = rows[starts[cell] : starts[cell + 1]]
-        for lane, row in enumerate(members):
-            for axis in range(len(panel)):
-                panel[axis, lane] = points[row, axis]
-            square = squared_distance(points[row], centres[cell])
+        for row in members:
+            square = squared_distance(points[row], centre)
             spreads[cell] += square / len(members)
             radii[cell] = max(radii[cell], square)
-        for axis in range(len(panel)):
-            for lane in range(len(members), WIDTH):
-                panel[axis, lane] = np.nan
-    return panels, np.sqrt(spreads), np.sqrt(radii)
+    return np.sqrt(spreads), np.sqrt(radii)
+
+
+@kernel
+def fill_panels(points: Any, rows: Any, starts: Any, blank: Any, panels: Any) -> None:
+    """Unused lanes get the point `blank`."""
+    for cell, panel in enumerate(panels):
+        members = rows[starts[cell] : starts[cell + 1]]
+        for lane in range(WIDTH):
+            point = points[members[lane]] if lane < len(members) else blank
+            for axis in range(len(panel)):
+                panel[axis, lane] = point[axis]
 
 
 @kernel

@@ -21,8 +21,7 @@ COUNTED_EVERY = 8  # visits are counted for one probe in so many
 # Leads are followed from a search with this recall, unless it would make more visits than these.
 RECALL_BEFORE_LEADS, VISITS_BEFORE_LEADS = 0.65, 40
 LEAD_VISITS = 400  # about what a round costs for narrow rows, most of it in bookkeeping
-NARROW_SLABS = 2  # wider rows start from their nearest cells, and their visits cost more
-LEAST_LEAD_SHARE = 0.25  # of LEAD_VISITS, which a round costs however wide the rows
+WIDE_LEAD_SHARE = 0.25  # of LEAD_VISITS, since visits to wide rows cost more
 POOR_START_ROUNDS = 4  # after a search that was cut to under half of its visits
 WIDE_POOR_START_ROUNDS = 2
 SHAPELESS = 0.6  # of remoteness: in noise, neighbours are hardly nearer than any rows of a cell
@@ -56,6 +55,7 @@ class Needs(NamedTuple):
     visits: Array  # cells that a row visits at each of REACHES, and last by an exact search
     # Each row's limit, over the mean squared distance between the rows of its neighbour's cell.
     remoteness: Array
+    is_wide: bool = False
 
 
 def needs_within(probes: Points, exact: Array, cells: Cells) -> Needs:
@@ -72,24 +72,32 @@ def needs_within(probes: Points, exact: Array, cells: Cells) -> Needs:
     spots = np.minimum(np.searchsorted(rows, wanted), len(rows) - 1)
     probe, rank = np.nonzero(rows[spots] == wanted)
     reaches = np.full(exact.shape, -np.inf, np.float32)
-    cell, lane = np.divmod(places[spots[probe, rank]], cells.rows.shape[1])
+    met = places[spots[probe, rank]]
+    cell = met // WIDTH
     reaches[probe, rank] = by_cell[probe, cell]
-    starts = scan.slab_starts(cells.panels.shape[1])
+    starts = cells.slab_starts()
     shares = np.zeros((*exact.shape, len(starts)), np.float32)
-    for some in row_tiles(len(probe), cells.panels.shape[1]):
-        gaps = cells.panels[cell[some], :, lane[some]] - probes.coordinates[probe[some]]
+    for some in row_tiles(len(probe), cells.centres.shape[1]):
+        gaps = cells.coordinates(met[some]) - probes.coordinates[probe[some]]
         used = np.add.reduceat(gaps * gaps, starts, axis=1).cumsum(axis=1)
         shares[probe[some], rank[some]] = used / np.maximum(squares[probe[some], None], 1e-300)
     remoteness, asking, home = np.zeros(len(exact)), probe[rank == 0], cell[rank == 0]
     within = 2 * cells.spreads[home].astype(np.float64) ** 2
     remoteness[asking] = np.minimum(squares[asking], within) / np.maximum(within, 1e-300)
-    return Needs(reaches, shares, visits, remoteness)
+    return Needs(reaches, shares, visits, remoteness, cells.is_wide)
 
 
 def merge_needs(*parts: Needs) -> Needs:
-    reaches, shares, visits, remoteness = zip(*parts, strict=True)
-    largest = partial(reduce, np.maximum)
-    return Needs(largest(reaches), largest(shares), np.sum(visits, axis=0), largest(remoteness))
+    reaches, shares, visits, remoteness, is_wide = zip(*parts, strict=True)
+    largest, summed = partial(reduce, np.maximum), np.sum(visits, axis=0)
+    return Needs(largest(reaches), largest(shares), summed, largest(remoteness), is_wide[0])
+
+
+def still_needed(needs: Needs, found: Array, exact: Array) -> Needs:
+    """For a search that goes on from the neighbours found so far."""
+    squares, wanted = keys.key_squares(found), keys.key_squares(exact)
+    is_found = [np.isin(*pair) for pair in zip(wanted, squares, strict=True)]
+    return needs._replace(reaches=np.where(is_found, -np.inf, needs.reaches))
 
 
 def choose_shares(needs: Needs, wanted: float) -> Array:
@@ -145,12 +153,12 @@ def reach_before_leads(needs: Needs, plain: float) -> float | None:
 
 def _lead_visits(needs: Needs, first_visits: float) -> float:
     """What following leads will cost, where the first search would need so many visits."""
-    _, count, slabs = needs.shares.shape
-    is_poor = first_visits > 2 * VISITS_BEFORE_LEADS
+    count = needs.reaches.shape[1]
+    is_poor = first_visits > min(2 * VISITS_BEFORE_LEADS, needs.visits[-1] / 5)
     # Long lists reach beyond small clusters, where leads are weak.
     may_stall = count > 2 * leads.FORWARD or np.median(needs.remoteness) > SHAPELESS
-    if slabs <= NARROW_SLABS or (is_poor and may_stall):
+    if not needs.is_wide or (is_poor and may_stall):
         return LEAD_VISITS * (POOR_START_ROUNDS if is_poor else 1)
-    share = max(NARROW_SLABS / slabs, LEAST_LEAD_SHARE) * max(count / leads.FORWARD, 1)
+    share = WIDE_LEAD_SHARE * max(count / leads.FORWARD, 1)
     rounds = WIDE_POOR_START_ROUNDS if is_poor else 1
     return rounds * LEAD_VISITS * min(share, 1) + RANKING_VISITS * float(needs.visits[-1]) / WIDTH

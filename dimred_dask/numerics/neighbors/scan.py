@@ -18,10 +18,12 @@ from dimred_dask.numerics.compiled import (
     prefetch,
     with_bits,
 )
+from dimred_dask.numerics.neighbors import codes
 from dimred_dask.numerics.neighbors.panels import (
     WIDTH,
     add_squares,
     at_most,
+    count_bits,
     pop_bit,
     sparse_products,
 )
@@ -32,7 +34,7 @@ INNER_SHARE = 0.5  # of a cell's squared spread: the members nearest to others l
 LEANING, ROUGH_LEANING = 1.7, -1.0
 SLAB = 32  # axes summed between looks at the limit
 FIRST_CELLS = 8  # visited before the limits are trusted to shortlist the rest
-RAW, PROJECTED, SPARSE = range(3)
+RAW, BOUNDING, SPARSE = range(3)  # BOUNDING: the panels give lower bounds on dense rows
 
 
 class Work(NamedTuple):
@@ -46,14 +48,20 @@ class Work(NamedTuple):
     slots: Array  # sparse only: each column's row in the tile
     products: Array  # sparse only: (3, WIDTH)
     shares: Array  # of its limit, how much a candidate may have used up after each slab
+    slab: int  # of a panel's axes or words, all but the last
+    doubt: float  # the share of codes' rounding errors that is allowed for
     mode: int
+    rows_an_axis: float  # originals that can be compared in the time of one axis of a panel
     skips_self: bool
+    may_repeat: bool  # whether a candidate may be among the neighbours already
     reach: float
     leaning: float  # of queries towards a cell, for the shortlist
 
 
-def slab_starts(axes: int) -> Array:
+def slab_starts(axes: int, is_coded: bool = False) -> Array:
     """A few last axes join the slab before them."""
+    if is_coded:
+        return np.arange(0, axes, codes.slab_axes(axes))
     return np.arange(0, max(1, axes - SLAB // 4), SLAB)
 
 
@@ -111,6 +119,11 @@ def _offer(queries: Any, work: Any, cell: int, lane: int, square: Any, row: Any)
     key, place = _key(square, row), cell * WIDTH + lane
     if key >= work.keys[place, 0] or (work.skips_self and row == queries.rows[cell, lane]):
         return 0
+    is_listed = False
+    for rank in range(work.keys.shape[1] if work.may_repeat else 0):
+        is_listed |= np.uint32(work.keys[place, rank]) == row
+    if is_listed:
+        return 0
     _replace_top(work.keys[place], key)
     _set_limit(queries, work, cell, lane)
     return 1
@@ -149,19 +162,29 @@ def _is_clear_of(queries: Any, cell: int, targets: Any, other: int, widest: Any,
     extent = (queries.radii[cell] + np.sqrt(widest)) * np.float32(1 + ROUNDING)
     if not extent < targets.radii[other]:
         return False
-    return not _to_point(work.sums, WIDTH, targets.panels, other, queries.centres, cell, extent**2)
+    return not _to_centre(work, targets, other, queries, cell, extent**2, 1.0)
 
 
 @inner_kernel
 def _interested(queries: Any, cell: int, targets: Any, other: int, work: Any) -> Any:
     """A bit for each query that cannot pass the other cell by."""
     sums, reach = work.sums, np.float32(work.reach)
-    _to_point(sums, WIDTH, queries.panels, cell, targets.centres, other)
+    _to_centre(work, queries, cell, targets, other, 0, work.doubt)
     spread, radius = targets.spreads[other], targets.radii[other]
     for lane in range(WIDTH):
         distance = np.sqrt(sums[WIDTH, lane])
         sums[WIDTH, lane] = _bound(distance, radius, distance, spread, reach)
     return at_most(sums, WIDTH, work.limits, cell)
+
+
+@inner_kernel
+def _pop_least(work: Any, lane: int, members: Any) -> tuple[int, Any]:
+    """The likeliest neighbour tightens the limit most, and so spares others their true distance."""
+    best, waiting = pop_bit(members)
+    while waiting:
+        member, waiting = pop_bit(waiting)
+        best = member if work.sums[lane, member] < work.sums[lane, best] else best
+    return best, members & ~(np.uint64(1) << np.uint64(best))
 
 
 @inner_kernel
@@ -175,34 +198,39 @@ def _scan_panel(
     other: int,
     work: Any,
 ) -> int:
-    """A slab of axes at a time, so that it stays in cache and hopeless queries drop out early."""
-    axes, found, start = queries.panels.shape[1], 0, 0
+    """A slab of axes at a time, so that it stays in cache and hopeless queries drop out early.
+    Once few members are left, their originals are quicker than the remaining slabs."""
+    axes, found, start, slab = queries.panels.shape[1], 0, 0, 0
     lane_step, axis_step = (axes, 1) if by_rows else (1, WIDTH)
     while alive:
-        count = SLAB if start // SLAB + 1 < len(work.shares) else axes - start
-        waiting, alive, share = alive, np.uint64(0), work.shares[start // SLAB]
+        count = work.slab if slab + 1 < len(work.shares) else axes - start
+        waiting, alive, share = alive, np.uint64(0), work.shares[slab]
         first = cell * axes * WIDTH + start * axis_step
+        rest = axes - start - count
+        few = int(min(start + count, rest) * work.rows_an_axis) if rest else WIDTH
         while waiting:
             lane, waiting = pop_bit(waiting)
             limit = work.limits[cell, lane] * share
             near = add_squares(
                 work.sums, lane, start == 0, targets.panels, other * axes + start, count,
-                points, first + lane * lane_step, axis_step, limit,
+                points, first + lane * lane_step, axis_step, limit, work.doubt,
             )  # fmt: skip
-            if start + count < axes:
-                alive |= np.uint64(near != 0) << np.uint64(lane)
+            if count_bits(near) > few:
+                alive |= np.uint64(1) << np.uint64(lane)
                 continue
             while near:
-                member, near = pop_bit(near)
+                member, near = pop_bit(near) if work.mode == RAW else _pop_least(work, lane, near)
                 square = work.sums[lane, member]
                 if square > work.limits[cell, lane] * share:
-                    continue
-                if work.mode == PROJECTED:
+                    if work.mode == RAW:
+                        continue
+                    break
+                if work.mode != RAW:
                     square = _dense_distance(
                         queries, cell * WIDTH + lane, targets, other * WIDTH + member
                     )
                 found += _offer(queries, work, cell, lane, square, targets.rows[other, member])
-        start += count
+        start, slab = start + count, slab + 1
     return found
 
 
@@ -289,11 +317,13 @@ def _nearest_unvisited(to_centres: Any) -> tuple[int, Any]:
 
 
 @kernel
-def search_cells(queries: Any, cells: Any, targets: Any, work: Any, is_first: bool) -> int:
+def search_cells(
+    queries: Any, points: Any, cells: Any, targets: Any, work: Any, is_first: bool
+) -> int:
     """Offer the targets to the queries in `cells`. Returns how many were taken."""
     found = 0
     for cell in cells:
-        found += _search_cell(queries, cell, targets, work, is_first)
+        found += _search_cell(queries, points, cell, targets, work, is_first)
     return found
 
 
@@ -321,7 +351,7 @@ def least_reaches(points: Any, squares: Any, targets: Any) -> Any:
     sums = np.empty((1, WIDTH), points.dtype)
     for point, square in enumerate(squares):
         for panel in range(panels):
-            _to_point(sums, 0, targets.centre_panels, panel, points, point)
+            _centres_to(sums, 0, targets, panel, points, point)
             for lane in range(WIDTH):
                 cell, distance = panel * WIDTH + lane, np.sqrt(sums[0, lane])
                 if not _least_square(distance, targets.radii[cell]) <= square * (1 + ROUNDING):
@@ -338,26 +368,41 @@ def least_reaches(points: Any, squares: Any, targets: Any) -> Any:
 
 
 @inner_kernel
-def _to_point(
-    sums: Any, row: int, panels: Any, panel: int, points: Any, point: int, limit: Any = 0
-) -> Any:
-    """sums[row] = the squared distances from a panel's rows to one of `points`.
-
-    Returns a bit for each that is within `limit`.
-    """
-    axes = panels.shape[1]
-    return add_squares(sums, row, True, panels, panel * axes, axes, points, point * axes, 1, limit)
+def _centres_to(sums: Any, row: int, cells: Any, panel: int, points: Any, point: int) -> None:
+    """sums[row] = the squared distances from a panel of centres to one of `points`."""
+    axes, panels = points.shape[1], cells.centre_panels
+    add_squares(sums, row, True, panels, panel * axes, axes, points, point * axes, 1, 0, 0)
 
 
 @inner_kernel
-def _search_cell(queries: Any, cell: int, targets: Any, work: Any, is_first: bool) -> int:
+def _to_centre(
+    work: Any, cells: Any, cell: int, others: Any, other: int, limit: Any, doubt: Any
+) -> Any:
+    """work.sums[WIDTH] = the squared distances from a cell's rows to another cell's centre.
+
+    Returns a bit for each that is within `limit`.
+    """
+    axes, near = cells.panels.shape[1], np.uint64(0)
+    count = work.slab if len(cells.origin) else axes
+    for start in range(0, axes, count):
+        near = add_squares(
+            work.sums, WIDTH, start == 0, cells.panels, cell * axes + start, count,
+            others.shown_centres, other * axes + start, 1, limit, doubt,
+        )  # fmt: skip
+    return near
+
+
+@inner_kernel
+def _search_cell(
+    queries: Any, points: Any, cell: int, targets: Any, work: Any, is_first: bool
+) -> int:
     """The nearest cells come first, since they tighten the limits most; then the rest in order."""
     found, has_tile, panels = 0, False, len(targets.centre_panels)
     used = ~np.uint64(0) >> np.uint64(WIDTH - queries.sizes[cell])
     for lane in range(queries.sizes[cell] if is_first else 0):
         _set_limit(queries, work, cell, lane)
     for panel in range(panels):
-        _to_point(work.to_centres, panel, targets.centre_panels, panel, queries.centres, cell)
+        _centres_to(work.to_centres, panel, targets, panel, queries.centres, cell)
     widest = _widest(queries, cell, work)
     nearest = FIRST_CELLS + work.keys.shape[1] // 6 if is_first else 0
     for step in range(-nearest, panels):
@@ -374,7 +419,7 @@ def _search_cell(queries: Any, cell: int, targets: Any, work: Any, is_first: boo
             alive = _interested(queries, cell, targets, other, work) & used
             if work.mode != SPARSE:
                 found += _scan_panel(
-                    queries, queries.panels, False, cell, alive, targets, other, work
+                    queries, points, len(queries.origin) > 0, cell, alive, targets, other, work
                 )
             elif alive:
                 if not has_tile:

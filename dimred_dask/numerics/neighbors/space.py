@@ -6,9 +6,11 @@ import numpy as np
 from scipy import sparse
 
 from dimred_dask.errors import InputError
-from dimred_dask.numerics import missing
 from dimred_dask.numerics.blocks import Array, Block, dense
 from dimred_dask.numerics.columns import column_moments
+from dimred_dask.numerics.compiled import processor_features
+from dimred_dask.numerics.lengths import on_sphere, squared_lengths
+from dimred_dask.numerics.neighbors import codes
 from dimred_dask.numerics.neighbors.cells import Points
 from dimred_dask.numerics.products import Centred
 
@@ -20,6 +22,7 @@ MOST_LENGTH = 1e17  # of a scaled row
 # leave more, since all that it has to beat is the rows as they are.
 MOST_CANDIDATES, MOST_CANDIDATES_OF_WIDEST = 8, 40
 PROJECTION_ROUNDING = 2e-5  # of a float32 projection, relative to the row's distance from the mean
+MOST_CODE_ERROR = 0.07  # of the distance to a near row
 PILOT_ROWS, PILOT_QUERIES, PILOT_RANK = 4096, 128, 3
 
 
@@ -32,13 +35,14 @@ class Space(NamedTuple):
     scale: float = 1.0  # a power of two that keeps squared distances inside float32
     mean: Array | None = None
     axes: Array | None = None  # orthonormal columns; None if rows are searched as they are
+    origin: Array | None = None  # of their codes, if they get any
 
     def prepare(self, block: Block) -> Block:
         """New rows take the form of the stored ones."""
         block = block.astype(self.dtype, copy=False)
         block = sparse.csr_array(block) if self.is_sparse else dense(block)
         if self.is_cosine:
-            return _on_sphere(block)
+            return on_sphere(block)
         return block if self.scale == 1 else block * block.dtype.type(self.scale)
 
     def points(self, block: Block, rows: Array) -> Points:
@@ -85,18 +89,14 @@ def choose_space(sample: Block, is_cosine: bool, rng: np.random.Generator) -> Sp
         return space
     widths = [width for width in PROJECTED_AXES if 2 * width <= pilot.shape[1]]
     projected = space._replace(**leading_axes(pilot[: len(pilot) // 2], widths[-1], rng))
-    width = _enough_axes(
-        projected._replace(is_cosine=False, scale=1.0), pilot[len(pilot) // 2 :], widths
-    )
-    if width is None or projected.axes is None:
-        return space
-    return projected._replace(axes=np.ascontiguousarray(projected.axes[:, :width]))
-
-
-def squared_lengths(block: Block) -> Array:
-    if sparse.issparse(block):
-        return block.astype(np.float64).power(2).sum(axis=1)
-    return np.einsum("ij,ij->i", block, block, dtype=np.float64)
+    rows = pilot[len(pilot) // 2 :]
+    true = _squares_from_first(rows - projected.mean)
+    radii = np.sqrt(np.partition(true, PILOT_RANK, axis=1)[:, PILOT_RANK])
+    if width := _enough_axes(projected, rows, true, radii, widths):
+        assert projected.axes is not None
+        return projected._replace(axes=np.ascontiguousarray(projected.axes[:, :width]))
+    origin = np.median(pilot[:256], axis=0)
+    return space._replace(origin=origin) if _are_codes_fine(rows, origin, radii) else space
 
 
 def _out_of_range(block: Block) -> Array:
@@ -105,28 +105,6 @@ def _out_of_range(block: Block) -> Array:
         if np.dot(values, values) < MOST_LENGTH**2:
             return np.empty(0, np.int64)
         return np.flatnonzero(squared_lengths(block) > MOST_LENGTH**2)
-
-
-def unit_rows(block: Block) -> tuple[Block, Array]:
-    """Also tells which rows are all zeros. Missing values stay, and add nothing to a length."""
-    squares = squared_lengths(block)
-    if not np.isfinite(squares).all():
-        squares = squared_lengths(missing.filled(block, np.zeros(block.shape[1])))
-    lengths = np.sqrt(np.where(squares == 0, 1, squares))
-    if not sparse.issparse(block):
-        unit = np.divide(block, lengths[:, None], out=np.empty_like(block), casting="same_kind")
-        return unit, squares == 0
-    values = (block.data / np.repeat(lengths, np.diff(block.indptr))).astype(block.dtype)
-    return sparse.csr_array((values, block.indices, block.indptr), block.shape), squares == 0
-
-
-def _on_sphere(block: Block) -> Block:
-    """A row of zeros points along an extra axis, at a right angle to all others."""
-    unit, is_zero = unit_rows(block)
-    extra = is_zero[:, None].astype(block.dtype)
-    if sparse.issparse(block):
-        return sparse.hstack([unit, sparse.csr_array(extra)], format="csr")
-    return np.hstack([unit, extra])
 
 
 def power_of_two_scale(size: float) -> float:
@@ -154,18 +132,26 @@ def leading_axes(rows: Block, width: int, rng: np.random.Generator) -> dict[str,
     return {"mean": mean, "axes": axes @ np.linalg.eigh(along.T @ along)[1][:, ::-1]}
 
 
-def _enough_axes(space: Space, rows: Array, widths: list[int]) -> int | None:
+def _squares_from_first(rows: Array) -> Array:
+    rows = rows.astype(np.float64)
+    lengths, queries = squared_lengths(rows), rows[:PILOT_QUERIES]
+    return np.maximum(lengths[: len(queries), None] + lengths - 2 * queries @ rows.T, 0)
+
+
+def _are_codes_fine(rows: Array, origin: Array, radii: Array) -> bool:
+    """Whether they are quicker here, and tell nearly every row's neighbours from other rows."""
+    errors = codes.errors(codes.encode(rows[: len(radii)], origin), len(origin))
+    is_copied = radii < 1e-4 * errors
+    are_fine = (errors <= MOST_CODE_ERROR * radii) | is_copied
+    return "+avx2" in processor_features() and bool(are_fine.mean() >= 0.9)
+
+
+def _enough_axes(
+    space: Space, rows: Array, true: Array, radii: Array, widths: list[int]
+) -> int | None:
     """The fewest axes that rule out nearly all rows beyond the nearest few, rounding included."""
-    points = space.points(rows, np.arange(len(rows)))
+    points = space._replace(is_cosine=False, scale=1.0).points(rows, np.arange(len(rows)))
     assert points.slack is not None
-
-    def squares(values: Array) -> Array:
-        values = values.astype(np.float64)
-        lengths, queries = squared_lengths(values), values[:PILOT_QUERIES]
-        return np.maximum(lengths[: len(queries), None] + lengths - 2 * queries @ values.T, 0)
-
-    true = squares(rows - space.mean)
-    radii = np.sqrt(np.partition(true, PILOT_RANK, axis=1)[:, PILOT_RANK])
     slack = points.slack[: len(radii)]
     limits = (radii + slack)[:, None] ** 2
     # Where neighbours lie within the rounding, a projection cannot tell them apart.
@@ -176,7 +162,8 @@ def _enough_axes(space: Space, rows: Array, widths: list[int]) -> int | None:
             return None
     clear = radii >= 100 * slack
     for width in widths:
-        candidates = (squares(points.coordinates[:, :width]) <= limits)[clear].sum() - clear.sum()
+        is_candidate = _squares_from_first(points.coordinates[:, :width]) <= limits
+        candidates = is_candidate[clear].sum() - clear.sum()
         most = MOST_CANDIDATES_OF_WIDEST if width == widths[-1] else MOST_CANDIDATES
         if candidates <= most * PILOT_RANK * clear.sum():
             return width

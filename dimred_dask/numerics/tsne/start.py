@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dimred_dask.numerics.blocks import Array, Block
+from dimred_dask.numerics.lengths import squared_lengths
 from dimred_dask.numerics.neighbors.partition import split_into_cells
-from dimred_dask.numerics.neighbors.space import Space, leading_axes, raw_space, squared_lengths
+from dimred_dask.numerics.neighbors.space import Space, leading_axes, raw_space
 
 AXES = 12  # order the rows; the first of them give the start
 SPREAD, JITTER = 1e-4, 0.01

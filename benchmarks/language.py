@@ -1,0 +1,44 @@
+"""Real embeddings of text, from public models. They need the package `transformers`."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+WORDNET = Path(os.environ.get("WORDNET", "/usr/share/wordnet"))
+BATCH = 128
+
+
+def token_embeddings() -> np.ndarray:
+    """The 250,002 input vectors of XLM-RoBERTa (Facebook AI)."""
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("FacebookAI/xlm-roberta-base")
+    return model.get_input_embeddings().weight.detach().numpy()
+
+
+def gloss_embeddings() -> np.ndarray:
+    """The 117,659 definitions of WordNet 3.0 (Princeton University), by all-MiniLM-L6-v2."""
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    if not WORDNET.is_dir():
+        sys.exit(f"{WORDNET} is missing. Install Debian's wordnet-base, or set WORDNET.")
+    texts = [
+        line.split("| ", 1)[1].split('; "')[0].strip()
+        for part in ("noun", "verb", "adj", "adv")
+        for line in (WORDNET / f"data.{part}").read_text().splitlines()
+        if not line.startswith(" ")
+    ]
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tokens = AutoTokenizer.from_pretrained(name)(texts, truncation=True, max_length=64)["input_ids"]
+    model = AutoModel.from_pretrained(name).to(torch.bfloat16).eval()
+    lengths, rows = np.array(list(map(len, tokens))), np.empty((len(texts), 384), np.float32)
+    with torch.inference_mode():
+        for length in np.unique(lengths):  # so that no batch needs padding
+            alike = np.flatnonzero(lengths == length)
+            for batch in np.split(alike, range(BATCH, len(alike), BATCH)):
+                states = model(torch.tensor([tokens[row] for row in batch])).last_hidden_state
+                rows[batch] = states.float().mean(dim=1).numpy()
+    return rows
