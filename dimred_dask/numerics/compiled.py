@@ -5,6 +5,7 @@ import stat
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import numba
 from llvmlite import ir
 from numba.core import cgutils, registry
 
-_njit: Any = numba.njit
+# Wrappers that nobody calls would take a third of the time to compile.
+_njit: Any = partial(numba.njit, no_cfunc_wrapper=True)
 
 
 def _cached(**options: Any) -> Callable[[Any], Any]:
@@ -52,8 +54,13 @@ summing_kernel = _cached(
 )
 # These allocate nothing, so they need none of the reference counts that dominate short calls.
 lean_kernel = _cached(nogil=True, fastmath={"contract"}, error_model="numpy", _nrt=False)
+# Only other kernels can call it.
 inner_kernel = _njit(
-    nogil=True, fastmath={"contract"}, error_model="numpy", _nrt=False, forceinline=True
+    fastmath={"contract"},
+    error_model="numpy",
+    _nrt=False,
+    forceinline=True,
+    no_cpython_wrapper=True,
 )
 # For a helper that returns a view, which must count references just as its caller does.
 inlined = _njit(inline="always")

@@ -2,18 +2,19 @@ import os
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
-from dimred_dask.numerics.compiled import inner_kernel, processor_features
+from dimred_dask.numerics.compiled import processor_features
 from dimred_dask.numerics.neighbors import codes, space
 from dimred_dask.numerics.neighbors.panels import WIDTH, add_squares
 
 
-@inner_kernel
+@numba.njit
 def fill(sums, panels, points, words, doubt):
     width = points.shape[1]
     for row in range(len(points)):

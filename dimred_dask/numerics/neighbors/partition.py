@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dimred_dask.numerics.compiled import kernel, summing_kernel
+from dimred_dask.numerics.compiled import inner_kernel, kernel, summing_kernel
 from dimred_dask.numerics.neighbors.panels import WIDTH
 
 PILOT_ROWS = 48  # a split's direction is found on about this many rows
@@ -116,7 +116,7 @@ def split_into_cells(points: Any, rows: Any) -> Any:
     return starts[: count + 1]
 
 
-@kernel
+@inner_kernel
 def _gap_cut(along: Any) -> int:
     """How many rows lie below the plane, if it runs through a gap; otherwise 0."""
     size, below, low, total, squares = len(along), 0, 0.0, 0.0, 0.0
@@ -132,7 +132,7 @@ def _gap_cut(along: Any) -> int:
     return 0
 
 
-@kernel
+@inner_kernel
 def _is_long(direction: Any, points: Any, rows: Any) -> bool:
     """Whether it is much longer than the way from one of these rows to another usually is."""
     square, shorter = 0.0, 0
@@ -173,7 +173,7 @@ def _shell_cut(points: Any, rows: Any, along: Any) -> int:
     return inside
 
 
-@kernel
+@inner_kernel
 def _even_cut(along: Any) -> int:
     """Near the plane, but leaving whole panels below it; 0 for rows that fit in one."""
     size, below = len(along), 0

@@ -44,7 +44,6 @@ class Work(NamedTuple):
     limits: Array  # (query cells, WIDTH): squared distance beyond which a candidate is useless
     sums: Array  # (WIDTH + 1, WIDTH)
     to_centres: Array  # (panels of centres, WIDTH)
-    tile: Array  # sparse only: a cell of queries, dense over the columns that it uses
     slots: Array  # sparse only: each column's row in the tile
     products: Array  # sparse only: (3, WIDTH)
     shares: Array  # of its limit, how much a candidate may have used up after each slab
@@ -169,7 +168,7 @@ def _is_clear_of(queries: Any, cell: int, targets: Any, other: int, widest: Any,
 def _interested(queries: Any, cell: int, targets: Any, other: int, work: Any) -> Any:
     """A bit for each query that cannot pass the other cell by."""
     sums, reach = work.sums, np.float32(work.reach)
-    _to_centre(work, queries, cell, targets, other, 0, work.doubt)
+    _to_centre(work, queries, cell, targets, other, np.float32(0), work.doubt)
     spread, radius = targets.spreads[other], targets.radii[other]
     for lane in range(WIDTH):
         distance = np.sqrt(sums[WIDTH, lane])
@@ -235,8 +234,8 @@ def _scan_panel(
 
 
 @inner_kernel
-def _fill_tile(queries: Any, cell: int, work: Any, clear: bool) -> None:
-    """Slot 0 stays all zeros, for the columns that no query uses."""
+def _fill_tile(queries: Any, cell: int, tile: Any, work: Any) -> None:
+    """With a cell of queries, dense over the columns that it uses. Slot 0 stays all zeros."""
     used = 0
     for lane in range(WIDTH):
         length = 0.0
@@ -244,29 +243,26 @@ def _fill_tile(queries: Any, cell: int, work: Any, clear: bool) -> None:
             queries.offsets[cell * WIDTH + lane], queries.offsets[cell * WIDTH + lane + 1]
         ):
             column = queries.indices[entry]
-            if clear:
-                work.slots[column] = 0
-                continue
             if work.slots[column] == 0:
                 used += 1
                 work.slots[column] = used
                 for unused in range(WIDTH):
-                    work.tile[used, unused] = 0
-            work.tile[work.slots[column], lane] = queries.values[entry]
+                    tile[used, unused] = 0
+            tile[work.slots[column], lane] = queries.values[entry]
             length += np.float64(queries.values[entry]) ** 2
         work.products[1, lane] = length * (1 - ROUNDING)
 
 
 @inner_kernel
-def _scan_sparse(queries: Any, cell: int, alive: Any, targets: Any, other: int, work: Any) -> int:
+def _scan_sparse(
+    queries: Any, tile: Any, cell: int, alive: Any, targets: Any, other: int, work: Any
+) -> int:
     """Products give a bound for all queries at once; the few that pass get a true distance."""
     found, products = 0, work.products
     for member in range(targets.sizes[other]):
         place = other * WIDTH + member
         start, stop = targets.offsets[place], targets.offsets[place + 1]
-        sparse_products(
-            products, work.tile, work.slots, targets.values, targets.indices, start, stop
-        )
+        sparse_products(products, tile, work.slots, targets.values, targets.indices, start, stop)
         length = targets.lengths[other, member] * np.float32(1 - ROUNDING)
         for lane in range(WIDTH):
             products[0, lane] = products[1, lane] + length - np.float32(2) * products[0, lane]
@@ -314,17 +310,6 @@ def _nearest_unvisited(to_centres: Any) -> tuple[int, Any]:
             if to_centres[panel, lane] < least:
                 best, least = panel * WIDTH + lane, to_centres[panel, lane]
     return max(best, 0) // WIDTH, np.uint64(best >= 0) << np.uint64(max(best, 0) % WIDTH)
-
-
-@kernel
-def search_cells(
-    queries: Any, points: Any, cells: Any, targets: Any, work: Any, is_first: bool
-) -> int:
-    """Offer the targets to the queries in `cells`. Returns how many were taken."""
-    found = 0
-    for cell in cells:
-        found += _search_cell(queries, points, cell, targets, work, is_first)
-    return found
 
 
 @lean_kernel
@@ -392,42 +377,48 @@ def _to_centre(
     return near
 
 
-@inner_kernel
-def _search_cell(
-    queries: Any, points: Any, cell: int, targets: Any, work: Any, is_first: bool
+@lean_kernel
+def search_cells(
+    queries: Any, points: Any, tile: Any, cells: Any, targets: Any, work: Any, is_first: bool
 ) -> int:
-    """The nearest cells come first, since they tighten the limits most; then the rest in order."""
-    found, has_tile, panels = 0, False, len(targets.centre_panels)
-    used = ~np.uint64(0) >> np.uint64(WIDTH - queries.sizes[cell])
-    for lane in range(queries.sizes[cell] if is_first else 0):
-        _set_limit(queries, work, cell, lane)
-    for panel in range(panels):
-        _centres_to(work.to_centres, panel, targets, panel, queries.centres, cell)
-    widest = _widest(queries, cell, work)
+    """Offer the targets to the queries in `cells`. Returns how many were taken.
+
+    The nearest cells come first, since they tighten the limits most; then the rest in order.
+    Dense queries have `points`, and sparse ones a `tile`. What is None is not compiled.
+    """
+    found, panels, by_rows = 0, len(targets.centre_panels), len(queries.origin) > 0
     nearest = FIRST_CELLS + work.keys.shape[1] // 6 if is_first else 0
-    for step in range(-nearest, panels):
-        if step < 0:
-            panel, chosen = _nearest_unvisited(work.to_centres)
-        else:
-            panel, chosen = step, _shortlist(queries, cell, targets, step, widest, work)
-        before = found
-        while chosen:
-            lane, chosen = pop_bit(chosen)
-            other, work.to_centres[panel, lane] = panel * WIDTH + lane, np.nan
-            if _is_clear_of(queries, cell, targets, other, widest, work):
-                continue
-            alive = _interested(queries, cell, targets, other, work) & used
-            if work.mode != SPARSE:
-                found += _scan_panel(
-                    queries, points, len(queries.origin) > 0, cell, alive, targets, other, work
-                )
-            elif alive:
-                if not has_tile:
-                    _fill_tile(queries, cell, work, False)
-                    has_tile = True
-                found += _scan_sparse(queries, cell, used, targets, other, work)
-        if found > before:
-            widest = _widest(queries, cell, work)
-    if has_tile:
-        _fill_tile(queries, cell, work, True)
+    for cell in cells:
+        used, is_tiled = ~np.uint64(0) >> np.uint64(WIDTH - queries.sizes[cell]), False
+        for lane in range(queries.sizes[cell] if is_first else 0):
+            _set_limit(queries, work, cell, lane)
+        for panel in range(panels):
+            _centres_to(work.to_centres, panel, targets, panel, queries.centres, cell)
+        widest = _widest(queries, cell, work)
+        for step in range(-nearest, panels):
+            if step < 0:
+                panel, chosen = _nearest_unvisited(work.to_centres)
+            else:
+                panel, chosen = step, _shortlist(queries, cell, targets, step, widest, work)
+            before = found
+            while chosen:
+                lane, chosen = pop_bit(chosen)
+                other, work.to_centres[panel, lane] = panel * WIDTH + lane, np.nan
+                if _is_clear_of(queries, cell, targets, other, widest, work):
+                    continue
+                alive = _interested(queries, cell, targets, other, work) & used
+                if points is not None:
+                    found += _scan_panel(
+                        queries, points, by_rows, cell, alive, targets, other, work
+                    )
+                if tile is not None and alive:
+                    if not is_tiled:
+                        _fill_tile(queries, cell, tile, work)
+                        is_tiled = True
+                    found += _scan_sparse(queries, tile, cell, used, targets, other, work)
+            if found > before:
+                widest = _widest(queries, cell, work)
+        if tile is not None and is_tiled:
+            for entry in range(queries.offsets[cell * WIDTH], queries.offsets[(cell + 1) * WIDTH]):
+                work.slots[queries.indices[entry]] = 0
     return found

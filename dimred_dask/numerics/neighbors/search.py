@@ -70,7 +70,8 @@ class Search:
         work = self.work._replace(to_centres=to_centres)
         is_first, self.is_first = self.is_first, False
         points = self._by_rows if self.queries.is_coded else self.queries.panels
-        return scan.search_cells(self.queries, points, self.cells, targets, work, is_first)
+        forms = (None, self._tile) if work.mode == scan.SPARSE else (points, None)
+        return scan.search_cells(self.queries, *forms, self.cells, targets, work, is_first)
 
     def visit(self, visits: Visits, targets: Cells) -> None:
         """For dense rows."""
@@ -79,6 +80,11 @@ class Search:
     @cached_property
     def _by_rows(self) -> Array:
         return np.ascontiguousarray(self.queries.panels.transpose(0, 2, 1))
+
+    @cached_property
+    def _tile(self) -> Array:
+        most = min(len(self.work.slots), np.diff(self.queries.offsets[::WIDTH]).max())
+        return np.zeros((most + 1, WIDTH), self.queries.values.dtype)
 
     def widest(self) -> float:
         """No query wants a candidate farther than this."""
@@ -95,7 +101,6 @@ def _fresh_work(
     queries: Cells, free: Array, skips_self: bool, columns: int, shares: Array, reach: float
 ) -> scan.Work:
     is_sparse, has_originals = len(queries.lengths) > 0, len(queries.slack) > 0
-    slots, most = columns * is_sparse, int(np.diff(queries.offsets[::WIDTH]).max(initial=0))
     dtype, axes = queries.centres.dtype, queries.centres.shape[1]
     sums = aligned((WIDTH + 1, WIDTH), dtype)
     sums[:] = 0
@@ -105,8 +110,7 @@ def _fresh_work(
         limits=np.zeros(queries.rows.shape, dtype),
         sums=sums,
         to_centres=np.zeros((0, WIDTH), dtype),
-        tile=np.zeros((min(slots, most) + 1, WIDTH), queries.values.dtype),
-        slots=np.zeros(slots, np.uint32),
+        slots=np.zeros(columns * is_sparse, np.uint32),
         products=np.zeros((3, WIDTH), queries.values.dtype),
         shares=shares.astype(dtype),
         slab=codes.slab_words(axes) if queries.is_coded else scan.SLAB,
