@@ -1,4 +1,4 @@
-"""Real embeddings of text, from public models. They need the package `transformers`."""
+"""Real text as rows. Embeddings come from public models, and need the package `transformers`."""
 
 import os
 import sys
@@ -18,19 +18,29 @@ def token_embeddings() -> np.ndarray:
     return model.get_input_embeddings().weight.detach().numpy()
 
 
-def gloss_embeddings() -> np.ndarray:
-    """The 117,659 definitions of WordNet 3.0 (Princeton University), by all-MiniLM-L6-v2."""
-    import torch
-    from transformers import AutoModel, AutoTokenizer
-
+def glosses() -> list[str]:
+    """The 117,659 definitions of WordNet 3.0 (Princeton University), with their examples."""
     if not WORDNET.is_dir():
         sys.exit(f"{WORDNET} is missing. Install Debian's wordnet-base, or set WORDNET.")
-    texts = [
-        line.split("| ", 1)[1].split('; "')[0].strip()
+    return [
+        line.split("| ", 1)[1]
         for part in ("noun", "verb", "adj", "adv")
         for line in (WORDNET / f"data.{part}").read_text().splitlines()
         if not line.startswith(" ")
     ]
+
+
+def gloss_weights():
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    return TfidfVectorizer(dtype=np.float32).fit_transform(glosses())
+
+
+def gloss_embeddings() -> np.ndarray:
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    texts = [text.split('; "')[0].strip() for text in glosses()]
     name = "sentence-transformers/all-MiniLM-L6-v2"
     tokens = AutoTokenizer.from_pretrained(name)(texts, truncation=True, max_length=64)["input_ids"]
     model = AutoModel.from_pretrained(name).to(torch.bfloat16).eval()

@@ -58,6 +58,7 @@ CASES = {
         50,
         ("scanpy covariance_eigh", "scikit-learn covariance_eigh", "scikit-learn arpack"),
     ),
+    "pca-tfidf": Case("pca", "tfidf", 50, (ARPACK,)),
     "pca-wide": Case("pca", "wide", 50, SKLEARN_WIDE),
     "pca-square": Case("pca", "square", 50, SKLEARN_WIDE),
     **{f"pca-{name}": Case("pca", name, 20, ("scikit-learn covariance_eigh",)) for name in LAYOUTS},
@@ -86,6 +87,7 @@ CASES = {
     "tsne-1m": Case(
         "tsne", "fashion-1m-50", 2, (MANIFOLDS,), ("", "--workers 2 --memory-limit 1GB")
     ),
+    "tsne-glosses": Case("tsne", "glosses", 2, (MANIFOLDS,)),
     "tsne-digits": Case("tsne", "digits", 2, (OPEN_TSNE, MANIFOLDS)),
     "tsne-cell-types": Case("tsne", "cell-types-small", 2, (OPEN_TSNE, MANIFOLDS)),
     "tsne-topics": Case("tsne", "topics-small", 2, (OPEN_TSNE, MANIFOLDS), ("", "--pca 0")),

@@ -207,8 +207,11 @@ def write_counts(group: zarr.Group, rows: int, columns: int, filled: float) -> N
         block = sparse.csr_array(rng.random(chance.shape, dtype="f4") < chance, dtype="f4")
         block.data = np.log1p(rng.geometric(0.5, block.nnz)).astype("f4")
         blocks.append(block)
-    matrix = sparse.vstack(blocks, format="csr")
-    layout = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": [rows, columns]}
+    write_csr(group, sparse.vstack(blocks, format="csr"))
+
+
+def write_csr(group: zarr.Group, matrix) -> None:
+    layout = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": matrix.shape}
     table = group.create_group("X", attributes=layout)
     for name in ("data", "indices", "indptr"):
         table.create_array(name, data=getattr(matrix, name), chunks=(1_000_000,))
@@ -245,6 +248,7 @@ WORKLOADS: dict[str, Callable[[zarr.Group], None]] = {
     "small-clusters": lambda group: write_points(group, 150_000, 768, 1000, 16),
     "topics": lambda group: write_topics(group, 200_000, 768),
     "glosses": lambda group: write_unit_rows(group, language.gloss_embeddings()),
+    "tfidf": lambda group: write_csr(group, language.gloss_weights()),
     "tokens": lambda group: write_unit_rows(group, language.token_embeddings()),
     "cell-types": lambda group: write_cell_types(group, 200_000, 50),
     "cell-types-small": lambda group: write_cell_types(group, 20_000, 50),

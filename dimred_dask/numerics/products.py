@@ -22,13 +22,14 @@ TILE_COLUMNS = 1024
 class Centred:
     """A block less its column means. Products are taken in `precision`."""
 
-    def __init__(self, block: Block, means: Array, precision: Any) -> None:
+    def __init__(self, block: Block, means: Array, precision: Any, is_near: bool = False) -> None:
+        """Where the means are near 0 beside the spreads, the rows can be multiplied as they are."""
         self.precision = precision
-        self.thin = is_thin(block)
+        self.thin, self.is_ready = is_thin(block), is_near and block.dtype == precision
         if self.thin:
             self.block, (self.shift,) = shift_full_columns(block, np.zeros(block.shape[0], int), 1)
         else:
-            self.block, self.shift = block, means.astype(precision)
+            self.block, self.shift = block, means.astype(precision) * (not is_near)
         # What the shift leaves of the means is taken off after the product.
         self.remainder = means - self.shift
 
@@ -78,8 +79,9 @@ class Centred:
             band = self.block[rows]
             for columns in spans(width, TILE_COLUMNS):
                 values = dense(band[:, columns])
-                tile = buffer[: values.size].reshape(values.shape)
-                subtract_row(values, self.shift[columns], tile)
+                tile = values if self.is_ready else buffer[: values.size].reshape(values.shape)
+                if not self.is_ready:
+                    subtract_row(values, self.shift[columns], tile)
                 yield rows, columns, tile
 
 

@@ -210,13 +210,14 @@ def _unscaled(vectors: Array, columns: ColumnMoments, goal: Goal) -> Array:
 
 def _operands(
     vectors: Array, columns: ColumnMoments, goal: Goal, precision: Any
-) -> tuple[Array, Array]:
-    return columns.means, _unscaled(vectors, columns, goal).astype(precision)
+) -> tuple[Array, Array, bool]:
+    is_near = bool((np.abs(columns.means) <= 2 * np.sqrt(columns.squares / columns.counts)).all())
+    return columns.means, _unscaled(vectors, columns, goal).astype(precision), is_near
 
 
-def _scatter_times(block: Block, _: None, operands: tuple[Array, Array]) -> Array:
-    means, weights = operands
-    centred = Centred(block, means, weights.dtype)
+def _scatter_times(block: Block, _: None, operands: tuple[Array, Array, bool]) -> Array:
+    means, weights, is_near = operands
+    centred = Centred(block, means, weights.dtype, is_near)
     return centred.transposed_times(centred.times(weights))
 
 

@@ -32,9 +32,9 @@ class Iteration:
         while self.passes < MOST_PASSES:
             self.passes += 1
             block = self.runner.call(attrgetter("block"), state)
-            state = self.runner.call(
-                krylov.step, state, operator(f"pass {self.passes}", block), basis
-            )
+            product = operator(f"pass {self.passes}", block)
+            state = self.runner.call(krylov.step, state, product, basis, self.runner.threads)
+            del product
             if self.runner.fetch(krylov.Lanczos.converged, state, count, TOLERANCE):
                 return state
         raise DimredError(
