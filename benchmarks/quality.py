@@ -23,11 +23,13 @@ def doubles(rows) -> np.ndarray:
 def pca_variances(name: str, count: int) -> np.ndarray:
     values = load(workload(name))
     (rows, columns), starts = values.shape, range(0, values.shape[0], 2000)
-    mean = sum(doubles(values[at : at + 2000]).sum(axis=0) for at in starts) / rows
+    mean = sum(values[at : at + 2000].astype("f8").sum(axis=0) for at in starts) / rows
     if columns <= 5000:
         scatter = sum((part := doubles(values[at : at + 2000]) - mean).T @ part for at in starts)
         return np.linalg.eigvalsh(scatter)[::-1][:count] / (rows - 1)
-    singular = scipy.sparse.linalg.svds(values - mean, count, return_singular_vectors=False, rng=0)
+    operator = scipy.sparse.linalg.aslinearoperator
+    centred = operator(values.astype("f8")) - operator(np.ones((rows, 1))) @ operator(mean[None])
+    singular = scipy.sparse.linalg.svds(centred, count, return_singular_vectors=False, rng=0)
     return np.sort(singular)[::-1] ** 2 / (rows - 1)
 
 

@@ -95,6 +95,7 @@ CASES = {
     "lle-fashion-20k": Case("lle", "fashion-20k-50", 2, (ARPACK,)),
     "lle-s-curve-1m": Case("lle", "s-curve-1m", 2, (), ("--memory-limit 4GB",), False),
     "lle-fashion": Case("lle", "fashion-50", 2, (), ("--memory-limit 8GB",), False),
+    "lle-glosses": Case("lle", "glosses", 2, is_checked=False),
     "lle-fashion-1m": Case("lle", "fashion-1m-50", 2, (), ("--memory-limit 8GB",), False),
     "autoencoder": Case(
         "autoencoder", "fashion-60k", 64, (EAGER,), ("", "--epochs 1"), shared=f"{CLASSIC} cpu"

@@ -33,7 +33,7 @@ class ClusterError(DimredError):
 
 
 class TooLargeError(DimredError):
-    """A solve was not started, since it would take `args[0]` times the memory that it may."""
+    """A solve would not fit, and was not started. It should have `args[0]` times fewer rows."""
 
 
 def is_passing(error: BaseException) -> bool:

@@ -1,5 +1,6 @@
 """The cores and memory that this process may really use, and the local cluster that fits them."""
 
+import ctypes
 import math
 import os
 import resource
@@ -67,6 +68,12 @@ def _memory_limits(root: Path) -> list[int]:
 def own_peak_memory() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def release_freed_memory() -> None:
+    """glibc keeps it for small blocks, which is no use to one task with a few huge ones."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def local_capacity(settings: ClusterSettings) -> Capacity:

@@ -17,7 +17,7 @@ import distributed
 from dask.delayed import Delayed
 from distributed import Client, KilledWorker, Worker, futures_of
 
-from dimred_dask.cluster.resources import Capacity, own_peak_memory
+from dimred_dask.cluster.resources import Capacity, own_peak_memory, release_freed_memory
 from dimred_dask.cluster.runner import (
     WORKER_WAIT_SECONDS,
     Progress,
@@ -162,7 +162,7 @@ class ClusterRunner(Runner):
         return "Check that its workers are running."
 
     def _alone(self, function: Callable[..., Any], *arguments: Any) -> Delayed:
-        return super()._alone(partial(with_all_threads, function), *arguments)
+        return super()._alone(partial(with_whole_worker, function), *arguments)
 
     def _relay(self, tick: Tick) -> Tick:
         topic = f"dimred-{uuid.uuid4().hex}"
@@ -249,7 +249,8 @@ def _report(topic: str, detail: str = "") -> None:
     (_hosts[0] if _hosts else distributed.get_worker()).log_event(topic, detail)
 
 
-def with_all_threads(function: Callable[..., Any], station: Station, *arguments: Any) -> Any:
+def with_whole_worker(function: Callable[..., Any], station: Station, *arguments: Any) -> Any:
+    release_freed_memory()
     return function(station._replace(threads=distributed.get_worker().state.nthreads), *arguments)
 
 

@@ -224,9 +224,10 @@ def _metrics(outcome: dict[str, Any]) -> str:
     elif "epochs" in metrics:
         facts += _training(metrics)
     elif "components" in metrics:
-        kind = "between-class variance" if "classes" in metrics else "variance"
-        share = f"{metrics['explained_variance']:.1%} of the {kind}"
-        facts.append(f"{count_text(metrics['components'], 'component')} with {share}")
+        facts.append(count_text(metrics["components"], "component"))
+        if "explained_variance" in metrics:
+            kind = "between-class variance" if "classes" in metrics else "variance"
+            facts[-1] += f" with {metrics['explained_variance']:.1%} of the {kind}"
     if "neighbors" in metrics:
         facts.append(f"{count_text(metrics['neighbors'], 'neighbour')} a row")
         facts.append(

@@ -9,6 +9,7 @@ from sklearn.datasets import load_digits, make_s_curve
 from sklearn.manifold import LocallyLinearEmbedding, trustworthiness
 
 from dimred_dask.errors import DimredError, InputError
+from dimred_dask.methods.lle import unrolling
 from dimred_dask.methods.lle.method import LLE
 from dimred_dask.numerics.lle import bottom, fill
 from dimred_dask.runs import maps
@@ -232,3 +233,12 @@ def test_impossible_settings_are_refused_before_any_work(source, out):
     with pytest.raises(InputError, match="-k must be from 1 to 3 for 10 rows and 3 columns"):
         fit("lle", source, out, neighbors=5, components=4)
     assert not out.exists()
+
+
+def test_a_sample_that_follows_a_failed_try_is_also_held_to_its_time(source, out, monkeypatch):
+    monkeypatch.setattr(maps, "room_to_solve", lambda _: 45_000_000)
+    monkeypatch.setattr(LLE, "affordable_anchors", lambda self, rows, most, *_: most)
+    write_store(source, s_curve(20_000)[0])
+    by_memory = fit("lle", source, out)["metrics"]["laid_out_rows"]
+    monkeypatch.setattr(unrolling, "SAMPLE_OPERATIONS", 1e6)
+    assert fit("lle", source, out, overwrite=True)["metrics"]["laid_out_rows"] < by_memory / 1.5

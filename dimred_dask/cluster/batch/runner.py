@@ -18,7 +18,7 @@ from dimred_dask.cluster.janitor import Janitor
 from dimred_dask.cluster.runner import Progress, deferred
 from dimred_dask.cluster.seats import Seat
 from dimred_dask.cluster.servers import own_cluster
-from dimred_dask.cluster.workers import ClusterRunner, with_all_threads
+from dimred_dask.cluster.workers import ClusterRunner, with_whole_worker
 from dimred_dask.errors import InputError, count_text
 from dimred_dask.settings import ClusterSettings
 
@@ -76,7 +76,7 @@ class BatchRunner(ClusterRunner):
     def _alone(self, function: Callable[..., Any], *arguments: Any) -> Delayed:
         if self.fleet.sizes.large is None:
             return super()._alone(function, *arguments)
-        task = deferred(partial(with_all_threads, function), *arguments)
+        task = deferred(partial(with_whole_worker, function), *arguments)
         self.fleet.holds_large = True
         try:
             return self._persist(task, {LARGE: 1})

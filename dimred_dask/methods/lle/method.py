@@ -13,7 +13,7 @@ from dimred_dask.methods.knn.graph import Graph
 from dimred_dask.methods.knn.routes import check_neighbors
 from dimred_dask.methods.knn.sampling import draw_sample
 from dimred_dask.methods.lle.store import GATHERED_BYTES, RowStore, files_to_join, tile_rows
-from dimred_dask.methods.lle.unrolling import Unrolling, working_bytes
+from dimred_dask.methods.lle.unrolling import SAMPLE_OPERATIONS, Unrolling, working_bytes
 from dimred_dask.methods.maps.anchors import Anchors
 from dimred_dask.methods.maps.base import MapMethod, Needs, Placer, is_same_row
 from dimred_dask.methods.maps.neighbours import RUN_VALUES, Neighbours, anchor_runs
@@ -29,8 +29,6 @@ from dimred_dask.storage.spill import write_spill
 PILOT_BYTES = 32_000_000
 LEAST_FACTOR_BYTES = 50  # for each row and neighbour: about what a surface takes
 DOUBT = 1.5  # a forecast may be off by this factor; the outline then gives the true size
-# Once a sample must do, a larger one gains little, and its time grows with up to rows³.
-SAMPLE_OPERATIONS = 1e12
 RECALL = 0.99  # of placed rows, which pass a wrong neighbour on to no other row
 
 

@@ -15,6 +15,7 @@ from dimred_dask.numerics.blocks import Array
 from dimred_dask.numerics.crew import Crew
 from dimred_dask.numerics.lle import pieces
 from dimred_dask.numerics.lle.bottom import Bottom, bottom_vectors, solver_bytes
+from dimred_dask.numerics.lle.symbolic import Outline
 from dimred_dask.numerics.lle.weights import Rule
 from dimred_dask.settings import LLESettings
 from dimred_dask.storage.places import Place
@@ -22,6 +23,8 @@ from dimred_dask.storage.spill import read_spill
 
 EDGE_BYTES = 90  # the weights in several orders, and their pattern while it is analysed
 LEFTOVER_BYTES = 150_000_000  # freed by earlier stages, but kept by the allocator
+# Once a sample must do, a larger one gains little, and its time grows with up to rows³.
+SAMPLE_OPERATIONS = 1e12
 # With few neighbours, a class that is all but closed also takes an axis for a handful of rows.
 FEW_NEIGHBORS, COLLAPSED_SPREAD = 8, 0.1
 # A repaired piece is smoothed until each axis moves this share of its rows, not just a few.
@@ -89,10 +92,11 @@ class Unrolling:
     def _bottom(self, weights: Any, pin: int, crew: Crew) -> Bottom:
         return bottom_vectors(weights, pin, self.settings.components, self._admit, crew)
 
-    def _admit(self, factor_bytes: int) -> None:
-        needed = working_bytes(self.store.count, self.settings) + factor_bytes
+    def _admit(self, shape: Outline) -> None:
+        needed = working_bytes(self.store.count, self.settings) + shape.nbytes
         if needed > self.room:
-            raise TooLargeError(needed / self.room)
+            slowness = shape.operations / SAMPLE_OPERATIONS
+            raise TooLargeError(max(needed / self.room, slowness ** (1 / 3)))
 
     def _repair(self, rows: Array, distances: Any, crew: Crew) -> tuple[Bottom, float]:
         """Widen the neighbourhoods. Also returns the regularization that it took."""

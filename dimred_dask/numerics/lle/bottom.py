@@ -15,7 +15,7 @@ from dimred_dask.errors import DimredError
 from dimred_dask.numerics.blocks import Array
 from dimred_dask.numerics.crew import Crew
 from dimred_dask.numerics.lle.factors import Factors
-from dimred_dask.numerics.lle.symbolic import outline
+from dimred_dask.numerics.lle.symbolic import Outline, outline
 from dimred_dask.numerics.spectrum import signs
 
 DENSE_ROWS = 200
@@ -46,9 +46,9 @@ def solver_bytes(rows: int, count: int) -> int:
 
 
 def bottom_vectors(
-    weights: Any, pin: int, count: int, admit: Callable[[int], None], crew: Crew
+    weights: Any, pin: int, count: int, admit: Callable[[Outline], None], crew: Crew
 ) -> Bottom:
-    """`pin` is a row of the closed class. `admit` is told the factors' bytes, and may raise."""
+    """`pin` is a row of the closed class. `admit` is told the factors' shape, and may raise."""
     rows = weights.shape[0]
     matrix = sparse.eye_array(rows, format="csr") - weights
     if rows <= max(DENSE_ROWS, basis_size(count)):
@@ -67,12 +67,12 @@ def bottom_vectors(
 
 
 def _by_inverse(
-    matrix: Any, pin: int, count: int, admit: Callable[[int], None], crew: Crew
+    matrix: Any, pin: int, count: int, admit: Callable[[Outline], None], crew: Crew
 ) -> tuple[Array, int]:
     """Lanczos on M's pseudo-inverse. Adding 1 at (pin, pin) makes the matrix regular, and changes
     no solution but by a constant as long as the right side lies in the range."""
     rows, shape = matrix.shape[0], outline(matrix)
-    admit(shape.nbytes)
+    admit(shape)
     places = np.argsort(shape.order).astype(matrix.indices.dtype)
     pinned = matrix + sparse.csr_array(([1.0], ([pin], [pin])), matrix.shape)
     pinned.indices = places[pinned.indices].astype(pinned.indptr.dtype)
