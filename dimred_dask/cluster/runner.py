@@ -24,7 +24,7 @@ WORKER_WAIT_SECONDS = 120
 MOST_SERIAL_TASKS = 16  # their values are all held until the last has run
 Tick = Callable[..., None]  # may be given a few words on how the work stands
 Keeper = Callable[[Callable[..., Any]], Callable[..., Any]]  # wraps the last task of a stage
-COMPILING = "compiling kernels, for up to half a minute; later runs reuse them"
+COMPILING = "compiling kernels, for 10 to 20 s; later runs reuse them"
 
 
 class Station(NamedTuple):
