@@ -161,6 +161,14 @@ def test_small_tables_that_invite_a_misreading(tmp_path, out, content, names, fi
     assert np.isfinite(read(out, "X")).all()
 
 
+def test_a_near_tie_between_encodings_is_not_guessed(tmp_path, out):
+    file = saved(tmp_path, ("x,y,label\n" + "1,2,città\n3,5,other\n" * 9).encode("cp1252"))
+    with pytest.raises(InputError, match="could be Windows-1252 or Windows-1251 text"):
+        ingest(file, out)
+    ingest(file, out, encoding="Windows-1252")
+    assert read(out, "labels")[0] == "città"
+
+
 def test_other_text_stays_at_hand_and_labels_keep_their_type(tmp_path, out):
     rows = [[*row, n % 3, n % 2 == 0] for n, row in enumerate(ROWS)]
     rows[4][1], rows[5][1:4] = "NA", ["", "", ""]

@@ -41,6 +41,7 @@ ENCODINGS = [
     "gb18030",
     "big5hkscs",
 ]
+NEAR = 0.45  # of the likeliest encoding's confidence
 HEAD_BYTES, BLOCK_BYTES, TRIED_CELLS = 1 << 20, 1 << 21, 2000
 
 
@@ -94,15 +95,22 @@ def _encoding(path: Path) -> str:
         stretches = iter(lambda: file.read(HEAD_BYTES) + file.readline(HEAD_BYTES), b"")
         head = next((part for part in stretches if not part.isascii() or b"\0" in part), b"")
     # Numbers would drown a table's few words. A wide encoding must keep its characters whole.
-    words = b" ".join(dict.fromkeys(re.split(rb"[0-9.,;\t\r\n]+", head)))
+    words = b" ".join(dict.fromkeys(re.split(rb"[0-9.,;\t\r\n\x1a]+", head)))
     sample = head[: len(head) // 4 * 4] if b"\0" in head else words
-    found = chardet.detect(sample, max_bytes=2 * HEAD_BYTES, include_encodings=ENCODINGS)
-    if found["encoding"] is None:
+    best, *others = chardet.detect_all(
+        sample, ignore_threshold=True, max_bytes=2 * HEAD_BYTES, include_encodings=ENCODINGS
+    )
+    close = [each["encoding"] for each in others if each["confidence"] > NEAR * best["confidence"]]
+    if "Windows-1252" in close:  # a lone accent reads as well in other encodings
+        raise InputError(
+            f"{path} could be Windows-1252 or {best['encoding']} text. Say which with --encoding."
+        )
+    if best["encoding"] is None:
         raise InputError(
             f"{path} is no .npy, IDX, .npz, .h5ad, Parquet or .xlsx file, and no text in a known "
             "encoding. If it is text, name its encoding with --encoding."
         )
-    return codec_name(found["encoding"])
+    return codec_name(best["encoding"])
 
 
 def _fit(sample: list[Row], name: str) -> tuple[float, ...]:
