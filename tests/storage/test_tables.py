@@ -90,6 +90,7 @@ def test_every_way_of_saving_gives_the_same_arrays(tmp_path, out, name, monkeypa
     [
         ("cp1252", ["Größe", "température", "señal"]),
         ("cp1252", ["café", "b", "c"]),
+        ("cp1252", ["µm", "a", "b"]),
         ("cp1251", ["Москва", "b", "c"]),
         ("utf-32", ["Größe", "b", "c"]),
         ("gbk", ["花萼长度", "花萼宽度", "花瓣长度"]),

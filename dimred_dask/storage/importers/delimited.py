@@ -41,6 +41,7 @@ ENCODINGS = [
     "gb18030",
     "big5hkscs",
 ]
+WESTERN = "Windows-1252"
 NEAR = 0.45  # of the likeliest encoding's confidence
 HEAD_BYTES, BLOCK_BYTES, TRIED_CELLS = 1 << 20, 1 << 21, 2000
 
@@ -101,16 +102,15 @@ def _encoding(path: Path) -> str:
         sample, ignore_threshold=True, max_bytes=2 * HEAD_BYTES, include_encodings=ENCODINGS
     )
     close = [each["encoding"] for each in others if each["confidence"] > NEAR * best["confidence"]]
-    if "Windows-1252" in close:  # a lone accent reads as well in other encodings
-        raise InputError(
-            f"{path} could be Windows-1252 or {best['encoding']} text. Say which with --encoding."
-        )
-    if best["encoding"] is None:
+    if (name := best["encoding"]) is None:
         raise InputError(
             f"{path} is no .npy, IDX, .npz, .h5ad, Parquet or .xlsx file, and no text in a known "
             "encoding. If it is text, name its encoding with --encoding."
         )
-    return codec_name(best["encoding"])
+    # A lone accent reads as well in other encodings.
+    if WESTERN in close and sample.decode(WESTERN, "replace") != sample.decode(name, "replace"):
+        raise InputError(f"{path} could be {WESTERN} or {name} text. Say which with --encoding.")
+    return codec_name(name)
 
 
 def _fit(sample: list[Row], name: str) -> tuple[float, ...]:
