@@ -87,7 +87,7 @@ CASES = {
     "tsne-1m": Case(
         "tsne", "fashion-1m-50", 2, (MANIFOLDS,), ("", "--workers 2 --memory-limit 1GB")
     ),
-    "tsne-glosses": Case("tsne", "glosses", 2, (MANIFOLDS,)),
+    "tsne-glosses": Case("tsne", "glosses", 2, (MANIFOLDS,), ("", "--pca 0")),
     "tsne-digits": Case("tsne", "digits", 2, (OPEN_TSNE, MANIFOLDS)),
     "tsne-cell-types": Case("tsne", "cell-types-small", 2, (OPEN_TSNE, MANIFOLDS)),
     "tsne-topics": Case("tsne", "topics-small", 2, (OPEN_TSNE, MANIFOLDS), ("", "--pca 0")),

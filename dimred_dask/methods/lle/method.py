@@ -13,7 +13,7 @@ from dimred_dask.methods.knn.graph import Graph
 from dimred_dask.methods.knn.routes import check_neighbors
 from dimred_dask.methods.knn.sampling import draw_sample
 from dimred_dask.methods.lle.store import GATHERED_BYTES, RowStore, files_to_join, tile_rows
-from dimred_dask.methods.lle.unrolling import SAMPLE_OPERATIONS, Unrolling, working_bytes
+from dimred_dask.methods.lle.unrolling import SAMPLE_OPERATIONS, Unrolling, unrolling_bytes
 from dimred_dask.methods.maps.anchors import Anchors
 from dimred_dask.methods.maps.base import MapMethod, Needs, Placer, is_same_row
 from dimred_dask.methods.maps.neighbours import RUN_VALUES, Neighbours, anchor_runs
@@ -62,7 +62,7 @@ class LLE(MapMethod):
     def needs(self, anchors: int, row_bytes: int) -> Needs:
         edges = anchors * self.settings.neighbors
         task = 6 * GATHERED_BYTES + 40 * RUN_VALUES // 4
-        solve = working_bytes(anchors, self.settings) + LEAST_FACTOR_BYTES * edges
+        solve = unrolling_bytes(anchors, self.settings, LEAST_FACTOR_BYTES * edges)
         return Needs(task, solve, anchors * row_bytes + 16 * edges)
 
     def work(self, anchors: int, others: int, row_bytes: int, blocks: int, parts: int) -> Work:
@@ -84,7 +84,7 @@ class LLE(MapMethod):
 
     def affordable_anchors(self, rows: Rows, most: int, room: int, row_bytes: int) -> int:
         def fits(count: int, factor_bytes: float) -> bool:
-            return factor_bytes + working_bytes(count, self.settings) <= room
+            return unrolling_bytes(count, self.settings, factor_bytes) <= room
 
         size = min(most, fill.PILOT_ROWS, max(2000, PILOT_BYTES // row_bytes))
         if most <= 2 * size or fits(most, 8 * most**2):
@@ -122,9 +122,8 @@ class LLE(MapMethod):
         return runner.call_alone("solve", 1, job.solve)
 
     def solve_bytes(self, metrics: dict[str, Any]) -> int:
-        return working_bytes(metrics["laid_out_rows"], self.settings) + metrics.get(
-            "factor_bytes", 0
-        )
+        factor_bytes = metrics.get("factor_bytes", 0)
+        return unrolling_bytes(metrics["laid_out_rows"], self.settings, factor_bytes)
 
     def placer(self, prepared: Prepared, others: Rows, graph: Graph, scratch: Place) -> Placer:
         asking = RowStore.of(others, scratch / "others", prepared.store.is_sparse)

@@ -31,10 +31,9 @@ FEW_NEIGHBORS, COLLAPSED_SPREAD = 8, 0.1
 LEAST_SPREAD, SMOOTHING, MOST_REGULARIZATION = 0.25, 10, 1.0
 
 
-def working_bytes(rows: int, settings: LLESettings) -> int:
-    """Beside the factors."""
+def unrolling_bytes(rows: int, settings: LLESettings, factor_bytes: float) -> int:
     size = rows * EDGE_BYTES * settings.neighbors + solver_bytes(rows, settings.components)
-    return size + min(size, LEFTOVER_BYTES)
+    return int(size + factor_bytes + min(size + factor_bytes / 4, LEFTOVER_BYTES))
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ class Unrolling:
         return bottom_vectors(weights, pin, self.settings.components, self._admit, crew)
 
     def _admit(self, shape: Outline) -> None:
-        needed = working_bytes(self.store.count, self.settings) + shape.nbytes
+        needed = unrolling_bytes(self.store.count, self.settings, shape.nbytes)
         if needed > self.room:
             slowness = shape.operations / SAMPLE_OPERATIONS
             raise TooLargeError(max(needed / self.room, slowness ** (1 / 3)))
