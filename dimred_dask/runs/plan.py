@@ -13,7 +13,7 @@ from dimred_dask.errors import InputError, count_text, size_text
 from dimred_dask.methods.base import Route
 from dimred_dask.numerics.blocks import TILE_BYTES
 from dimred_dask.storage.restage import copy_bytes
-from dimred_dask.storage.tables import DenseTable, Shape, Table, table_bytes
+from dimred_dask.storage.tables import DenseTable, Shape, Table, bytes_a_row, table_bytes
 from dimred_dask.storage.transposing import ENTRY_BYTES, ColumnTable
 
 # Small blocks share out a small input; large ones spread the scheduler's cost for each task.
@@ -205,7 +205,7 @@ def layouts(
     axis = int(by_columns)
     length, grain = table.shape[axis], table.grain[axis]
     if table.is_sparse and not by_columns:
-        each = table_bytes(table) // length
+        each = bytes_a_row(table)
     else:
         each = table.shape[1 - axis] * max(4, table.dtype.itemsize)
     each = max(each, output_bytes, 2 * ROW_BYTES)

@@ -10,7 +10,7 @@ from dimred_dask.storage.decoding import as_text
 from dimred_dask.storage.inputs import require_store
 from dimred_dask.storage.opening import Opener
 from dimred_dask.storage.places import Place
-from dimred_dask.storage.tables import DenseTable, Table, table_bytes
+from dimred_dask.storage.tables import DenseTable, Table, bytes_a_row
 
 VALUES = ("embedding", "X", "indices", "distances", "probabilities", "score")
 DESCRIPTIONS = ("row_ids", "labels", "target")
@@ -60,7 +60,7 @@ class Contents(NamedTuple):
     def spans(self, is_dense: bool = True) -> Iterator[slice]:
         """Whole chunks, where they are small enough."""
         table = next(iter(self.values.values()))
-        row_bytes = 8 * table.shape[1] if is_dense else table_bytes(table) // self.rows
+        row_bytes = 8 * table.shape[1] if is_dense else bytes_a_row(table)
         step = max(table.grain[0], BLOCK_BYTES // max(64, row_bytes))
         step -= step % table.grain[0]
         return (slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step))

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from dimred_dask.errors import InputError, count_text
 from dimred_dask.methods.base import Problem, Route
+from dimred_dask.numerics.neighbors.comparing import slab_starts
 from dimred_dask.numerics.neighbors.keys import MOST_ROWS
 from dimred_dask.numerics.neighbors.leads import FORWARD, LEAD_BYTES, LINKS
-from dimred_dask.numerics.neighbors.scan import slab_starts
 from dimred_dask.numerics.neighbors.space import MOST_RAW_AXES, PROJECTED_AXES
 from dimred_dask.settings import KNNSettings
 

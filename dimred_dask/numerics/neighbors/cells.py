@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from dimred_dask.numerics.blocks import Array, Block, spans, stacked
-from dimred_dask.numerics.neighbors import codes, partition, scan
+from dimred_dask.numerics.neighbors import codes, comparing, partition
 from dimred_dask.numerics.neighbors.panels import WIDTH, aligned
 
 SPLIT_AXES = 64  # of projected rows, whose first axes matter most
@@ -63,7 +63,7 @@ class Cells(NamedTuple):
         return self.centres.shape[1] > MOST_NARROW_AXES
 
     def slab_starts(self) -> Array:
-        return scan.slab_starts(self.centres.shape[1], self.is_coded)
+        return comparing.slab_starts(self.centres.shape[1], self.is_coded)
 
     def coordinates(self, places: Array) -> Array:
         if self.is_coded:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dimred_dask.numerics.blocks import Array, row_tiles
-from dimred_dask.numerics.neighbors import keys, leads, scan
+from dimred_dask.numerics.neighbors import comparing, keys, leads, scan
 from dimred_dask.numerics.neighbors.cells import Cells, Points
 from dimred_dask.numerics.neighbors.panels import WIDTH
 
@@ -116,7 +116,7 @@ def choose_reach(needs: Needs, wanted: float, tried: float, measured: Recall | N
     better or worse, by an offset in reach that its last measurement, at `tried`, reveals.
     """
     rows, count = needs.reaches.shape
-    is_dropped = (needs.shares > choose_shares(needs, wanted) + scan.ROUNDING).any(axis=2)
+    is_dropped = (needs.shares > choose_shares(needs, wanted) + comparing.ROUNDING).any(axis=2)
     reaches = np.where(is_dropped, np.inf, needs.reaches)
     met = np.zeros((rows, len(REACHES) + 1))
     np.add.at(met, (np.arange(rows)[:, None], np.searchsorted(REACHES, reaches)), 1 / count)

@@ -1,11 +1,11 @@
-"""One search: its queries, and their neighbours so far. The kernels are in `scan`."""
+"""Some queries and their neighbours so far. The kernels are in `scan` and `comparing`."""
 
 from functools import cached_property
 
 import numpy as np
 
 from dimred_dask.numerics.blocks import Array
-from dimred_dask.numerics.neighbors import codes, keys, scan
+from dimred_dask.numerics.neighbors import codes, comparing, keys, scan
 from dimred_dask.numerics.neighbors.cells import Cells
 from dimred_dask.numerics.neighbors.leads import Visits
 from dimred_dask.numerics.neighbors.panels import WIDTH, aligned
@@ -70,7 +70,7 @@ class Search:
         work = self.work._replace(to_centres=to_centres)
         is_first, self.is_first = self.is_first, False
         points = self._by_rows if self.queries.is_coded else self.queries.panels
-        forms = (None, self._tile) if work.mode == scan.SPARSE else (points, None)
+        forms = (None, self._tile) if work.mode == comparing.SPARSE else (points, None)
         return scan.search_cells(self.queries, *forms, self.cells, targets, work, is_first)
 
     def visit(self, visits: Visits, targets: Cells) -> None:
@@ -99,13 +99,13 @@ class Search:
 
 def _fresh_work(
     queries: Cells, free: Array, skips_self: bool, columns: int, shares: Array, reach: float
-) -> scan.Work:
+) -> comparing.Work:
     is_sparse, has_originals = len(queries.lengths) > 0, len(queries.slack) > 0
     dtype, axes = queries.centres.dtype, queries.centres.shape[1]
     sums = aligned((WIDTH + 1, WIDTH), dtype)
     sums[:] = 0
     is_projected = has_originals and not (is_sparse or queries.is_coded)
-    return scan.Work(
+    return comparing.Work(
         keys=free,
         limits=np.zeros(queries.rows.shape, dtype),
         sums=sums,
@@ -113,9 +113,13 @@ def _fresh_work(
         slots=np.zeros(columns * is_sparse, np.uint32),
         products=np.zeros((3, WIDTH), queries.values.dtype),
         shares=shares.astype(dtype),
-        slab=codes.slab_words(axes) if queries.is_coded else scan.SLAB,
+        slab=codes.slab_words(axes) if queries.is_coded else comparing.SLAB,
         doubt=1.0 if reach == np.inf else codes.likely_share(axes),
-        mode=scan.SPARSE if is_sparse else scan.BOUNDING if has_originals else scan.RAW,
+        mode=comparing.SPARSE
+        if is_sparse
+        else comparing.BOUNDING
+        if has_originals
+        else comparing.RAW,
         rows_an_axis=WIDTH / float(queries.offsets[1]) if is_projected else 0.0,
         skips_self=skips_self,
         may_repeat=False,
